@@ -1,0 +1,37 @@
+//! Everything that preparing a pod's volumes and containers may consult.
+
+use std::collections::BTreeMap;
+use std::net::IpAddr;
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::Facts;
+use super::objects::Objects;
+use crate::api::events::Recorder;
+use crate::model::Pod;
+use crate::sys::dirs::Dirs;
+
+#[derive(Clone)]
+pub struct PodContext {
+    pub pod: Arc<Pod>,
+    pub facts: Rc<Facts>,
+    pub objects: Objects,
+    pub events: Recorder,
+    pub dirs: Rc<Dirs>,
+    /// The pod's own directory on disk.
+    pub state_dir: PathBuf,
+    /// The pod's own directory on the node's tmpfs.
+    pub run_dir: PathBuf,
+    /// Known once the sandbox is up. For a `hostNetwork` pod, the node's address.
+    pub pod_ip: Option<IpAddr>,
+    /// The ids of the pod's running containers, by name.
+    pub running: BTreeMap<String, String>,
+}
+
+impl PodContext {
+    /// On disk, for one run of a container. It is removed with that run.
+    pub fn container_dir(&self, id: &str) -> PathBuf {
+        self.state_dir.join("containers").join(id)
+    }
+}

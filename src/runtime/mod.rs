@@ -1,0 +1,5 @@
+//! Runs containers: the keeper, the launcher, cgroups, seccomp and logs. It knows nothing of Kubernetes objects.
+
+mod spec;
+
+pub use spec::*;

@@ -1,0 +1,23 @@
+//! The machine: syscalls, paths confined to a root, durable writes, clocks and threads.
+//!
+//! The only module that may use `unsafe`. It knows nothing of pods.
+
+pub mod clock;
+pub mod dirs;
+mod error;
+pub mod files;
+mod hash;
+pub mod pool;
+pub mod root;
+pub mod socket;
+pub mod task;
+mod text;
+
+pub use error::{Context, Error, Result};
+pub use hash::{hex, random_u64, sha256_hex};
+pub use text::printable;
+
+pub const VERSION: &str = env!("CARGO_PKG_VERSION");
+
+/// The Kubernetes release whose behaviour coracle follows.
+pub const KUBERNETES_VERSION: &str = "v1.34.3";
