@@ -7,6 +7,7 @@ pub mod dirs;
 mod error;
 pub mod files;
 mod hash;
+pub mod mount;
 pub mod pool;
 pub mod root;
 pub mod socket;

@@ -1,0 +1,5 @@
+//! Container logs in the CRI format.
+
+mod write;
+
+pub use write::remove;
