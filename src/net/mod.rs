@@ -1,1 +1,9 @@
-//! net
+//! The node's network: the pods' bridge, nftables rules and the HTTP client. It knows nothing of Kubernetes objects.
+
+mod cidr;
+mod host;
+mod pods;
+
+pub use cidr::Cidr;
+pub use host::{AddressChanges, address_changes, node_address};
+pub use pods::{HostPort, PodNetwork, Protocol, reset};

@@ -7,12 +7,14 @@ pub mod dirs;
 mod error;
 pub mod files;
 mod hash;
+pub mod inotify;
 pub mod mount;
 pub mod pool;
 pub mod root;
 pub mod socket;
 pub mod task;
 mod text;
+pub mod tick;
 
 pub use error::{Context, Error, Result};
 pub use hash::{hex, random_u64, sha256_hex};
