@@ -1,1 +1,32 @@
-//! model
+//! Kubernetes' types, quantities, selectors, defaults and validation. No I/O.
+//!
+//! An object is its compact JSON. The structs here are views of the fields that coracle acts on.
+
+#[macro_use]
+mod view;
+
+mod container;
+pub mod defaults;
+mod object;
+mod pod;
+mod quantity;
+mod scheduling;
+mod selector;
+mod service;
+mod status;
+pub mod validate;
+mod volume;
+
+pub use container::*;
+pub use object::*;
+pub use pod::*;
+pub use quantity::{IntOrString, Quantity, ResourceList};
+pub use scheduling::*;
+pub use selector::*;
+pub use service::*;
+pub use status::*;
+pub use validate::FieldError;
+pub use view::{FromJson, ToJson};
+pub use volume::*;
+
+pub type StringMap = std::collections::BTreeMap<String, String>;

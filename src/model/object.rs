@@ -1,0 +1,102 @@
+//! An object of any kind: its compact JSON and its metadata.
+
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::{FromJson, StringMap};
+use crate::sys::clock::Timestamp;
+use crate::sys::{Context, Error, Result};
+
+views! {
+    pub struct ObjectMeta {
+        name: String,
+        generate_name: String,
+        namespace: String,
+        uid: String,
+        resource_version: String,
+        generation: i64,
+        creation_timestamp: Option<Timestamp>,
+        deletion_timestamp: Option<Timestamp>,
+        deletion_grace_period_seconds: Option<i64>,
+        labels: StringMap,
+        annotations: StringMap,
+        owner_references: Vec<OwnerReference>,
+        finalizers: Vec<String>,
+    }
+
+    pub struct OwnerReference {
+        api_version: String,
+        kind: String,
+        name: String,
+        uid: String,
+        controller: bool,
+    }
+
+    pub struct LocalObjectReference {
+        name: String,
+    }
+}
+
+impl ObjectMeta {
+    /// Empty if there is no such annotation.
+    pub fn annotation(&self, key: &str) -> &str {
+        self.annotations.get(key).map_or("", String::as_str)
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Object {
+    /// Empty for the items of a typed list, which name none.
+    pub kind: String,
+    pub metadata: ObjectMeta,
+    json: Json,
+}
+
+impl Object {
+    pub fn from_value(value: &Value) -> Result<Self> {
+        Ok(Self { kind: field(value, "kind")?, metadata: field(value, "metadata")?, json: Json::new(value)? })
+    }
+
+    pub fn from_json(json: &str) -> Result<Self> {
+        Self::from_value(&serde_json::from_str(json)?)
+    }
+
+    pub fn json(&self) -> &str {
+        &self.json.0
+    }
+
+    pub fn to_value(&self) -> Value {
+        self.json.to_value()
+    }
+}
+
+pub(super) fn field<T: FromJson + Default>(object: &Value, name: &str) -> Result<T> {
+    T::read(&object[name]).context(|| name)
+}
+
+/// Compact, with sorted keys, so equal objects have equal text.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(super) struct Json(pub Arc<str>);
+
+impl Json {
+    /// Leaves out `managedFields`, which is often half of an object and of no use on a node.
+    pub fn new(value: &Value) -> Result<Self> {
+        if !value.is_object() {
+            return Err(Error::new("a Kubernetes object must be a map of fields"));
+        }
+        if value["metadata"].get("managedFields").is_none() {
+            return Ok(Self(value.to_string().into()));
+        }
+        let mut value = value.clone();
+        if let Some(Value::Object(metadata)) = value.get_mut("metadata") {
+            metadata.remove("managedFields");
+        }
+        Ok(Self(value.to_string().into()))
+    }
+
+    pub fn to_value(&self) -> Value {
+        // Every reader limits nesting to no more than serde_json does, so this text parses.
+        serde_json::from_str(&self.0).unwrap_or_default()
+    }
+}
