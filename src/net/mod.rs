@@ -7,3 +7,6 @@ mod pods;
 pub use cidr::Cidr;
 pub use host::{AddressChanges, address_changes, node_address};
 pub use pods::{HostPort, PodNetwork, Protocol, reset};
+
+pub mod http;
+pub mod tls;

@@ -1,0 +1,109 @@
+//! The client against loopback servers.
+
+use super::testing::{Reply, Request, SelfSigned, Server};
+use super::*;
+
+fn hello(_: &Request) -> Reply {
+    Reply::with(200, &[], b"hello")
+}
+
+fn get(agent: &ureq::Agent, url: &str) -> Result<String, String> {
+    let text = agent.get(url).call().and_then(|response| response.into_body().read_to_string());
+    text.map_err(|error| explain(error).to_string())
+}
+
+fn trusting(server: &SelfSigned) -> Options {
+    Options { trust: Trust::Only(server.chain()), ..Options::default() }
+}
+
+#[test]
+fn a_certificate_must_be_trusted_named_and_in_date() {
+    fn authority(params: &mut rcgen::CertificateParams) {
+        params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained);
+    }
+    type Adjust = fn(&mut rcgen::CertificateParams);
+    let plain: Adjust = |_| {};
+    let early: Adjust = |params| params.not_before = rcgen::date_time_ymd(2999, 1, 1);
+    let late_authority: Adjust = |params| {
+        authority(params);
+        params.not_after = rcgen::date_time_ymd(2001, 1, 1);
+    };
+    for (name, adjust, trusted, want) in [
+        ("127.0.0.1", plain, true, "hello"),
+        ("127.0.0.1", plain, false, "not from a trusted authority"),
+        ("127.0.0.1", authority, true, "hello"),
+        ("127.0.0.1", authority, false, "not from a trusted authority"),
+        ("other.example", authority, true, "not valid for name"),
+        ("127.0.0.1", early, true, "valid from 2999-01-01T00:00:00Z, and this machine's clock says"),
+        ("127.0.0.1", late_authority, true, "expired at 2001-01-01T00:00:00Z"),
+    ] {
+        let certificate = SelfSigned::new(name, adjust);
+        let server = Server::start(certificate.server(&[]), hello);
+        let url = format!("https://{}/", server.address());
+        let options = if trusted { trusting(&certificate) } else { Options::default() };
+        let found = get(&options.agent(), &url).unwrap_or_else(|error| error);
+        assert!(found.contains(want), "{want}: {found}");
+        assert_eq!(get(&Options { trust: Trust::Insecure, ..options }.agent(), &url).unwrap(), "hello");
+    }
+}
+
+#[test]
+fn the_server_name_replaces_the_host() {
+    let certificate = SelfSigned::new("api.example", |_| {});
+    let server = Server::start(certificate.server(&[]), hello);
+    let options = Options { server_name: Some("api.example".into()), ..trusting(&certificate) };
+    assert_eq!(get(&options.agent(), &format!("https://{}/", server.address())).unwrap(), "hello");
+}
+
+#[test]
+fn a_connection_is_reused_until_the_identity_changes() {
+    let [own, old, new] = ["127.0.0.1", "old", "new"].map(|name| SelfSigned::new(name, |_| {}));
+    let server = Server::start(own.server(&[&old, &new]), hello);
+    let (options, url) = (trusting(&own), format!("https://{}/", server.address()));
+    let agent = options.agent();
+    assert!(options.identity.set(old.certificate.as_bytes(), new.key.as_bytes()).is_err());
+    for client in [&old, &old, &new] {
+        options.identity.set(client.certificate.as_bytes(), client.key.as_bytes()).unwrap();
+        assert_eq!(get(&agent, &url).unwrap(), "hello");
+    }
+    let seen: Vec<_> = server.requests().into_iter().map(|r| (r.connection, r.client_certificate)).collect();
+    assert_eq!(seen, [(0, old.chain().pop()), (0, old.chain().pop()), (1, new.chain().pop())]);
+}
+
+#[test]
+fn a_stalled_read_ends_by_timeout_or_by_shutdown() {
+    let server = Server::start(None, |_| Reply::Stall(b"HTTP/1.1 200 OK\r\n\r\nso far".into()));
+    let url = format!("http://{}/", server.address());
+    let agent = Options { read_timeout: None, ..Options::default() }.agent();
+    std::thread::scope(|scope| {
+        let reader = scope.spawn(|| get(&agent, &url));
+        server.stalls.recv_blocking().unwrap();
+        agent.clone().shutdown();
+        assert_eq!(reader.join().unwrap().unwrap_err(), "the request was cancelled");
+    });
+    let impatient = Options { read_timeout: Some(Duration::from_millis(50)), ..Options::default() };
+    assert_eq!(get(&impatient.agent(), &url).unwrap_err(), "timed out waiting for the server");
+}
+
+#[test]
+fn a_proxy_tunnels_tls_and_relays_plain_requests() {
+    let certificate = SelfSigned::new("far.example", |_| {});
+    let far = Server::start(certificate.server(&[]), hello);
+    let port = far.port;
+    let proxy = Server::start(None, move |request| match request.target.as_str() {
+        "far.example:443" => Reply::Tunnel(port),
+        "http://far.example:80/a?b" => Reply::with(200, &[], b"relayed"),
+        _ => Reply::with(403, &[], b""),
+    });
+    let through = Proxy::parse(&format!("me:secret@{}", proxy.address())).unwrap();
+    let agent = Options { proxy: through, ..trusting(&certificate) }.agent();
+    assert_eq!(get(&agent, "https://far.example/").unwrap(), "hello");
+    for _ in 0..2 {
+        assert_eq!(get(&agent, "http://far.example/a?b").unwrap(), "relayed");
+    }
+    let refused = get(&agent, "https://other.example/").unwrap_err();
+    assert_eq!(refused, format!("proxy {}: it refused the tunnel with status 403", proxy.address()));
+    let login = basic_auth("me", "secret");
+    assert!(proxy.requests().iter().all(|request| request.header("proxy-authorization") == Some(&login)));
+    assert_eq!(far.requests()[0].header("proxy-authorization"), None);
+}
