@@ -1,1 +1,92 @@
-//! api
+//! The seam between a node and wherever its objects live, and the client for a remote API server.
+//!
+//! Knows how to address, read and follow objects, and nothing of what a node does with them.
+
+mod address;
+pub mod events;
+mod failure;
+pub mod x509;
+
+pub use address::*;
+pub use failure::{Failure, Reply};
+use serde_json::Value;
+
+use crate::model::Object;
+use crate::sys::task::Boxed;
+
+/// The verbs of the Kubernetes API. Objects come back with their `kind` and without `managedFields`.
+///
+/// No call waits for ever, and dropping one does not undo it.
+pub trait Api {
+    fn get<'a>(&'a self, at: &'a Address) -> Boxed<'a, Reply<Object>>;
+
+    /// One page. `next` is empty for the first, and then the previous page's.
+    fn list<'a>(&'a self, at: &'a Address, selector: &'a Selector, next: &'a str) -> Boxed<'a, Reply<Page>>;
+
+    /// The changes after `version`. Dropping the watch ends it.
+    fn watch(&self, at: &Address, selector: &Selector, version: &str) -> Reply<Watch>;
+
+    fn create<'a>(&'a self, at: &'a Address, object: &'a Value) -> Boxed<'a, Reply<Object>>;
+
+    fn update<'a>(&'a self, at: &'a Address, object: &'a Value) -> Boxed<'a, Reply<Object>>;
+
+    /// A strategic merge patch.
+    fn patch<'a>(&'a self, at: &'a Address, patch: &'a Value) -> Boxed<'a, Reply<Object>>;
+
+    /// `options` is a v1 `DeleteOptions`.
+    fn delete<'a>(&'a self, at: &'a Address, options: &'a Value) -> Boxed<'a, Reply<()>>;
+}
+
+/// Both parts are in the API's own syntax, and an empty one selects everything.
+#[derive(Clone, Debug, Default)]
+pub struct Selector {
+    pub labels: String,
+    pub fields: String,
+}
+
+impl Selector {
+    pub fn field(name: &str, value: &str) -> Self {
+        let value = value.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
+        Self { labels: String::new(), fields: format!("{name}={value}") }
+    }
+}
+
+#[derive(Default)]
+pub struct Page {
+    pub items: Vec<Object>,
+    pub version: String,
+    /// Empty on the last page.
+    pub next: String,
+}
+
+pub enum Change {
+    /// Added or modified.
+    Put(Object),
+    Deleted(Object),
+    /// Nothing happened up to this version.
+    Bookmark(String),
+}
+
+pub struct Watch {
+    changes: async_channel::Receiver<Reply<Change>>,
+    stop: Option<Box<dyn FnOnce()>>,
+}
+
+impl Watch {
+    pub fn new(changes: async_channel::Receiver<Reply<Change>>, stop: Box<dyn FnOnce()>) -> Self {
+        Self { changes, stop: Some(stop) }
+    }
+
+    /// `None` once the server has ended the watch in good order.
+    pub async fn next(&self) -> Reply<Option<Change>> {
+        self.changes.recv().await.ok().transpose()
+    }
+}
+
+impl Drop for Watch {
+    fn drop(&mut self) {
+        if let Some(stop) = self.stop.take() {
+            stop();
+        }
+    }
+}
