@@ -5,10 +5,14 @@
 mod address;
 pub mod events;
 mod failure;
+mod feed;
+mod retry;
 pub mod x509;
 
 pub use address::*;
 pub use failure::{Failure, Reply};
+pub use feed::{Feed, Update};
+pub use retry::{Retry, jitter};
 use serde_json::Value;
 
 use crate::model::Object;

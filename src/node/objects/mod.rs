@@ -1,0 +1,207 @@
+//! The other objects that a pod needs: from the manifest folder for a static pod, and from the API for the rest.
+
+mod data;
+mod services;
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use async_channel::{Receiver, Sender};
+pub use data::Data;
+use serde_json::{Value, json};
+pub use services::Service;
+use services::Services;
+use smol::Timer;
+use smol::lock::Mutex;
+
+use crate::api::{self, Address, Api, Failure, Reply, Resource};
+use crate::model::{Object, Pod};
+use crate::sys::clock::Uptime;
+use crate::sys::{Context, Error, Result, task};
+
+/// Pods that ask for the same object this close together share one request.
+const SHARED_FOR: Duration = Duration::from_secs(2);
+/// The node may hear of a pod before the server's authorizer does, which then refuses the pod's objects.
+const AUTHORIZER_WAITS_MS: [u64; 7] = [3, 7, 15, 40, 100, 300, 600];
+
+pub struct Token {
+    pub text: String,
+    /// From now. The server may grant less than was asked.
+    pub lifetime: Duration,
+}
+
+#[derive(Clone)]
+pub struct Objects(Rc<Shared>);
+
+struct Shared {
+    api: Option<Rc<dyn Api>>,
+    folder: RefCell<Vec<Object>>,
+    folder_watchers: RefCell<Vec<Sender<()>>>,
+    answers: RefCell<BTreeMap<String, Rc<Mutex<Option<Answer>>>>>,
+    last_arrival: Cell<Uptime>,
+    services: Services,
+}
+
+struct Answer {
+    asked: Uptime,
+    data: Result<Option<Rc<Data>>>,
+}
+
+impl Objects {
+    pub fn new(api: Option<Rc<dyn Api>>) -> Self {
+        Self(Rc::new(Shared {
+            api,
+            folder: RefCell::default(),
+            folder_watchers: RefCell::default(),
+            answers: RefCell::default(),
+            last_arrival: Cell::default(),
+            services: Services::new(),
+        }))
+    }
+
+    /// Replaces the manifest folder's ConfigMaps and Secrets.
+    pub fn set_folder(&self, objects: Vec<Object>) {
+        if !self.0.folder.borrow().iter().map(Object::json).eq(objects.iter().map(Object::json)) {
+            self.0.folder.replace(objects);
+            self.0.folder_watchers.borrow_mut().retain(|watcher| !watcher.try_send(()).is_err_and(|e| e.is_closed()));
+        }
+    }
+
+    /// A coalescing wake-up, for this caller alone, whenever the folder's objects change.
+    pub fn folder_changes(&self) -> Receiver<()> {
+        let (sender, receiver) = async_channel::bounded(1);
+        let mut watchers = self.0.folder_watchers.borrow_mut();
+        watchers.retain(|watcher| !watcher.is_closed());
+        watchers.push(sender);
+        receiver
+    }
+
+    /// A new pod must see every write that came before it, so no earlier answer may be shared with it.
+    pub fn note_new_pod(&self) {
+        self.0.last_arrival.set(Uptime::now());
+    }
+
+    /// `None` if there is no such ConfigMap.
+    pub async fn config_map(&self, pod: &Pod, name: &str) -> Result<Option<Rc<Data>>> {
+        self.data(pod, &api::CONFIG_MAPS, name).await
+    }
+
+    /// `None` if there is no such Secret.
+    pub async fn secret(&self, pod: &Pod, name: &str) -> Result<Option<Rc<Data>>> {
+        self.data(pod, &api::SECRETS, name).await
+    }
+
+    async fn data(&self, pod: &Pod, resource: &'static Resource, name: &str) -> Result<Option<Rc<Data>>> {
+        let at = resource.named(&pod.metadata.namespace, name);
+        let Ok(api) = self.api_for(pod) else {
+            let folder = self.0.folder.borrow();
+            let found = folder.iter().find(|object| {
+                let namespace = Some(object.metadata.namespace.as_str()).filter(|namespace| !namespace.is_empty());
+                object.kind == resource.kind
+                    && object.metadata.name == name
+                    && namespace.unwrap_or("default") == at.namespace
+            });
+            return found.map(Data::read).transpose().context(|| at.to_string());
+        };
+        let oldest = Uptime(Uptime::now().since(Uptime(0) + SHARED_FOR).as_micros().try_into().unwrap_or(0));
+        let oldest = oldest.max(self.0.last_arrival.get());
+        let slot = self.slot(at.to_string());
+        let mut slot = slot.lock().await;
+        if let Some(answer) = slot.as_ref().filter(|answer| answer.asked >= oldest) {
+            return answer.data.clone();
+        }
+        let asked = Uptime::now();
+        let data = match ask(api, &at, None).await {
+            Ok(object) => Data::read(&object).map(Some),
+            Err(failure) if failure.code == Failure::NOT_FOUND => Ok(None),
+            Err(failure) => Err(failure.into()),
+        };
+        slot.insert(Answer { asked, data: data.context(|| format!("cannot fetch {at}")) }).data.clone()
+    }
+
+    /// Where those who ask for one object meet. Every slot goes shortly after the first was made.
+    fn slot(&self, key: String) -> Rc<Mutex<Option<Answer>>> {
+        let mut answers = self.0.answers.borrow_mut();
+        if answers.is_empty() {
+            let shared = self.0.clone();
+            task::spawn(async move {
+                Timer::after(SHARED_FOR).await;
+                shared.answers.take();
+            })
+            .detach();
+        }
+        answers.entry(key).or_default().clone()
+    }
+
+    /// A token of the pod's service account that is valid only while the pod exists. An empty audience is
+    /// the API server's own.
+    pub async fn token(&self, pod: &Pod, audience: &str, seconds: i64) -> Result<Token> {
+        let account = Some(pod.spec.service_account_name.as_str()).filter(|name| !name.is_empty());
+        let at = api::SERVICE_ACCOUNTS.named(&pod.metadata.namespace, account.unwrap_or("default")).sub("token");
+        let step = || format!("cannot fetch a token for {at}");
+        let (name, uid) = (pod.metadata.name.as_str(), pod.metadata.uid.as_str());
+        let mut request = json!({"apiVersion": "authentication.k8s.io/v1", "kind": "TokenRequest", "spec": {
+            "expirationSeconds": seconds,
+            "boundObjectRef": {"apiVersion": "v1", "kind": "Pod", "name": name, "uid": uid},
+        }});
+        if !audience.is_empty() {
+            request["spec"]["audiences"] = json!([audience]);
+        }
+        let answer = ask(self.api_for(pod).context(step)?, &at, Some(&request)).await.context(step)?.to_value();
+        let text = answer["status"]["token"].as_str().filter(|text| !text.is_empty());
+        let text = text.ok_or_else(|| Error::new("the answer holds none").during(step()))?.to_owned();
+        let granted = answer["spec"]["expirationSeconds"].as_u64().unwrap_or(seconds.unsigned_abs());
+        Ok(Token { text, lifetime: Duration::from_secs(granted) })
+    }
+
+    /// The PersistentVolume that a claim is bound to.
+    pub async fn claim(&self, pod: &Pod, name: &str) -> Result<Object> {
+        let at = api::CLAIMS.named(&pod.metadata.namespace, name);
+        let step = || format!("cannot use {at}");
+        let api = self.api_for(pod).context(step)?;
+        let claim = ask(api, &at, None).await.context(step)?.to_value();
+        let bound = claim["spec"]["volumeName"].as_str().filter(|_| claim["status"]["phase"] == "Bound");
+        let bound = bound.ok_or_else(|| Error::new("it is not bound to a volume yet").during(step()))?;
+        let volume = ask(api, &api::VOLUMES.named("", bound), None).await.context(step)?;
+        if volume.to_value()["spec"]["claimRef"]["uid"] != claim["metadata"]["uid"] {
+            return Err(Error::new(format!("volume {bound} is bound to another claim")).during(step()));
+        }
+        Ok(volume)
+    }
+
+    /// The Services with a cluster IP that a pod's environment names: its namespace's, and `default/kubernetes`.
+    /// Only a pod from the API waits for the first list of them.
+    pub async fn services(&self, pod: &Pod) -> Result<Vec<Service>> {
+        if self.api_for(pod).is_ok() {
+            self.0.services.listed().await?;
+        }
+        Ok(self.0.services.visible_in(&pod.metadata.namespace))
+    }
+
+    /// Keeps `services` current for as long as it is polled.
+    pub async fn follow_services(&self) {
+        if let Some(api) = &self.0.api {
+            self.0.services.follow(api.clone()).await;
+        }
+    }
+
+    fn api_for(&self, pod: &Pod) -> Result<&dyn Api> {
+        self.0.api.as_deref().filter(|_| !pod.is_static()).ok_or_else(|| {
+            Error::new("a static pod has no access to the API").remedy("Remove the reference from its manifest.")
+        })
+    }
+}
+
+/// Gets an object that belongs to a pod, or posts `request` to it.
+async fn ask(api: &dyn Api, at: &Address, request: Option<&Value>) -> Reply<Object> {
+    let mut waits = AUTHORIZER_WAITS_MS.into_iter();
+    loop {
+        let reply = request.map_or_else(|| api.get(at), |request| api.create(at, request)).await;
+        match (&reply, waits.next()) {
+            (Err(Failure { code: Failure::FORBIDDEN, .. }), Some(ms)) => Timer::after(Duration::from_millis(ms)).await,
+            _ => return reply,
+        };
+    }
+}
