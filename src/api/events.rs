@@ -222,7 +222,11 @@ mod tests {
     use super::*;
 
     fn summary(recorder: &Recorder) -> Vec<String> {
-        recorder.list().iter().map(|event| format!("{} x{}", event["message"].as_str().unwrap(), event["count"])).collect()
+        recorder
+            .list()
+            .iter()
+            .map(|event| format!("{} x{}", event["message"].as_str().unwrap(), event["count"]))
+            .collect()
     }
 
     #[test]

@@ -1,1 +1,5 @@
 //! node
+
+mod facts;
+pub mod machine;
+pub mod objects;

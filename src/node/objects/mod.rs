@@ -11,13 +11,12 @@ use std::time::Duration;
 use async_channel::{Receiver, Sender};
 pub use data::Data;
 use serde_json::{Value, json};
-pub use services::Service;
 use services::Services;
 use smol::Timer;
 use smol::lock::Mutex;
 
 use crate::api::{self, Address, Api, Failure, Reply, Resource};
-use crate::model::{Object, Pod};
+use crate::model::{Object, Pod, Service};
 use crate::sys::clock::Uptime;
 use crate::sys::{Context, Error, Result, task};
 
@@ -105,8 +104,7 @@ impl Objects {
             });
             return found.map(Data::read).transpose().context(|| at.to_string());
         };
-        let oldest = Uptime(Uptime::now().since(Uptime(0) + SHARED_FOR).as_micros().try_into().unwrap_or(0));
-        let oldest = oldest.max(self.0.last_arrival.get());
+        let oldest = self.0.last_arrival.get();
         let slot = self.slot(at.to_string());
         let mut slot = slot.lock().await;
         if let Some(answer) = slot.as_ref().filter(|answer| answer.asked >= oldest) {

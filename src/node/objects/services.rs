@@ -8,28 +8,12 @@ use std::time::Duration;
 use async_channel::{Receiver, Sender};
 
 use crate::api::{self, Api, Feed, Selector, Update};
-use crate::model::Object;
+use crate::model::{Object, ObjectMeta, Service};
 use crate::sys::clock::timeout;
 use crate::sys::{Error, Result};
 
 const FIRST_LIST_WAIT: Duration = Duration::from_secs(10);
 const API_SERVICE: &str = "default/kubernetes";
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Service {
-    pub namespace: String,
-    pub name: String,
-    pub cluster_ip: String,
-    pub ports: Vec<ServicePort>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct ServicePort {
-    pub name: String,
-    pub port: u16,
-    /// `TCP`, `UDP` or `SCTP`.
-    pub protocol: String,
-}
 
 pub(super) struct Services {
     /// By `namespace/name`.
@@ -52,7 +36,7 @@ impl Services {
     pub fn visible_in(&self, namespace: &str) -> Vec<Service> {
         let known = self.known.borrow();
         let api = known.get(API_SERVICE).filter(|_| !known.contains_key(&format!("{namespace}/kubernetes")));
-        known.values().filter(|service| service.namespace == namespace).chain(api).cloned().collect()
+        known.values().filter(|service| service.metadata.namespace == namespace).chain(api).cloned().collect()
     }
 
     pub async fn follow(&self, api: Rc<dyn Api>) {
@@ -81,18 +65,7 @@ impl Services {
 
 /// `None` for a Service with no cluster IP.
 fn read(object: &Object) -> Option<Service> {
-    let value = object.to_value();
-    let ports = value["spec"]["ports"].as_array().into_iter().flatten().filter_map(|port| {
-        Some(ServicePort {
-            name: port["name"].as_str().unwrap_or_default().into(),
-            port: port["port"].as_u64()?.try_into().ok()?,
-            protocol: port["protocol"].as_str().unwrap_or("TCP").into(),
-        })
-    });
-    Some(Service {
-        namespace: object.metadata.namespace.clone(),
-        name: object.metadata.name.clone(),
-        cluster_ip: value["spec"]["clusterIP"].as_str().filter(|ip| !matches!(*ip, "" | "None"))?.into(),
-        ports: ports.collect(),
-    })
+    let Service { metadata, spec } = Service::from_value(&object.to_value()).ok().filter(Service::has_cluster_ip)?;
+    let metadata = ObjectMeta { name: metadata.name, namespace: metadata.namespace, ..ObjectMeta::default() };
+    Some(Service { metadata, spec })
 }
