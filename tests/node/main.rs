@@ -1,0 +1,8 @@
+//! Black-box tests that run the real binary, and real containers, on a throwaway node. They need root.
+
+// clippy.toml allows this in `#[test]` functions only, and their helpers should fail in the same way.
+#![allow(clippy::unwrap_used)]
+
+mod harness;
+
+mod frame;
