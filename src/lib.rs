@@ -2,13 +2,16 @@
 //!
 //! The command line is the product; this library offers only its entry point.
 
+// First, for its macros.
+#[macro_use]
+mod model;
+
 mod api;
 mod cli;
 mod config;
 mod control;
 mod image;
 mod manifest;
-mod model;
 mod net;
 mod node;
 mod runtime;

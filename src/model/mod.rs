@@ -3,7 +3,7 @@
 //! An object is its compact JSON. The structs here are views of the fields that coracle acts on.
 
 #[macro_use]
-mod view;
+pub mod view;
 
 mod container;
 pub mod defaults;

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value};
 
-use crate::sys::clock::Timestamp;
+use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::{Error, Result};
 
 pub trait FromJson {
@@ -143,7 +143,7 @@ fn fill(view: &mut dyn FromJson, value: &Value) -> Result<()> {
     if value.is_null() { Ok(()) } else { view.fill(value) }
 }
 
-pub(super) fn set<T>(target: &mut T, parsed: Option<T>, value: &Value) -> Result<()> {
+pub fn set<T>(target: &mut T, parsed: Option<T>, value: &Value) -> Result<()> {
     *target = parsed.ok_or_else(|| unexpected(value))?;
     Ok(())
 }
@@ -168,7 +168,7 @@ fn camel_case(name: &str, out: &mut String) {
     }
 }
 
-pub(super) fn fill_fields(names: &str, fields: &mut [&mut dyn FromJson], value: &Value) -> Result<()> {
+pub fn fill_fields(names: &str, fields: &mut [&mut dyn FromJson], value: &Value) -> Result<()> {
     let map = value.as_object().ok_or_else(|| unexpected(value))?;
     let mut key = String::new();
     for (name, field) in names.split(' ').zip(fields) {
@@ -180,7 +180,7 @@ pub(super) fn fill_fields(names: &str, fields: &mut [&mut dyn FromJson], value: 
     Ok(())
 }
 
-pub(super) fn write_fields(names: &str, fields: &[&dyn ToJson]) -> Value {
+pub fn write_fields(names: &str, fields: &[&dyn ToJson]) -> Value {
     let mut map = Map::new();
     for (name, field) in names.split(' ').zip(fields) {
         if name.ends_with('!') || !field.is_omitted() {
@@ -232,6 +232,22 @@ impl FromJson for Timestamp {
 impl ToJson for Timestamp {
     fn to_value(&self) -> Value {
         self.to_string().into()
+    }
+}
+
+impl FromJson for Uptime {
+    fn fill(&mut self, value: &Value) -> Result<()> {
+        set(self, value.as_u64().map(Self), value)
+    }
+}
+
+impl ToJson for Uptime {
+    fn to_value(&self) -> Value {
+        self.0.into()
+    }
+
+    fn is_omitted(&self) -> bool {
+        self.0 == 0
     }
 }
 

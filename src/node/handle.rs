@@ -1,0 +1,132 @@
+//! The running node, as the server, the cluster link and the pod tasks share it.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use async_channel::{Receiver, Sender};
+
+use super::objects::Objects;
+use super::{Facts, PodView};
+use crate::api::events::Recorder;
+use crate::image::Images;
+use crate::net::PodNetwork;
+use crate::runtime::{Cgroups, Keeper};
+use crate::sys::dirs::Dirs;
+
+pub struct Node {
+    pub(super) parts: Parts,
+    facts: RefCell<Rc<Facts>>,
+    /// By pod key.
+    views: RefCell<BTreeMap<String, PodView>>,
+    listeners: RefCell<Vec<Sender<()>>>,
+    seen_all: Cell<bool>,
+}
+
+/// The services that a node is made of.
+pub struct Parts {
+    pub dirs: Rc<Dirs>,
+    pub keeper: Keeper,
+    pub cgroups: Cgroups,
+    pub images: Images,
+    pub network: Arc<PodNetwork>,
+    pub events: Recorder,
+    pub objects: Objects,
+}
+
+impl Node {
+    pub fn new(parts: Parts, facts: Facts) -> Rc<Self> {
+        Rc::new(Self {
+            parts,
+            facts: RefCell::new(Rc::new(facts)),
+            views: RefCell::default(),
+            listeners: RefCell::default(),
+            seen_all: Cell::new(false),
+        })
+    }
+
+    pub fn facts(&self) -> Rc<Facts> {
+        self.facts.borrow().clone()
+    }
+
+    pub fn update_facts(&self, change: impl FnOnce(&mut Facts)) {
+        let old = self.facts();
+        let mut new = Facts::clone(&old);
+        change(&mut new);
+        if new != *old {
+            self.facts.replace(Rc::new(new));
+            self.notify();
+        }
+    }
+
+    pub fn dirs(&self) -> &Dirs {
+        &self.parts.dirs
+    }
+
+    pub fn keeper(&self) -> &Keeper {
+        &self.parts.keeper
+    }
+
+    pub fn cgroups(&self) -> &Cgroups {
+        &self.parts.cgroups
+    }
+
+    pub fn images(&self) -> &Images {
+        &self.parts.images
+    }
+
+    pub fn events(&self) -> &Recorder {
+        &self.parts.events
+    }
+
+    pub fn objects(&self) -> &Objects {
+        &self.parts.objects
+    }
+
+    /// In order of key. A pod stays here until all that it held on the node is gone.
+    pub fn pods(&self) -> Vec<PodView> {
+        self.views.borrow().values().cloned().collect()
+    }
+
+    /// Of two pods with one name, the newer: the other was deleted by force and is still stopping.
+    pub fn pod(&self, namespace: &str, name: &str) -> Option<PodView> {
+        let views = self.views.borrow();
+        let named = views.values().filter(|v| v.pod.metadata.namespace == namespace && v.pod.metadata.name == name);
+        named.max_by_key(|view| view.status.start_time).cloned()
+    }
+
+    /// Wakes its reader after any change to a pod's view or to the facts. Changes in a row may wake it once.
+    pub fn changes(&self) -> Receiver<()> {
+        let (sender, receiver) = async_channel::bounded(1);
+        let mut listeners = self.listeners.borrow_mut();
+        listeners.retain(|listener| !listener.is_closed());
+        listeners.push(sender);
+        receiver
+    }
+
+    /// Whether every source has listed its pods, and each of those pods has a view. Until then, a missing
+    /// pod proves nothing.
+    pub fn seen_all(&self) -> bool {
+        self.seen_all.get()
+    }
+
+    pub(super) fn set_seen_all(&self) {
+        self.seen_all.set(true);
+        self.notify();
+    }
+
+    pub(super) fn publish(&self, key: &str, view: Option<PodView>) {
+        match view {
+            Some(view) => self.views.borrow_mut().insert(key.to_owned(), view),
+            None => self.views.borrow_mut().remove(key),
+        };
+        self.notify();
+    }
+
+    fn notify(&self) {
+        for listener in self.listeners.borrow().iter() {
+            let _ = listener.try_send(());
+        }
+    }
+}
