@@ -6,12 +6,17 @@ mod address;
 pub mod events;
 mod failure;
 mod feed;
+pub mod kubeconfig;
+pub mod login;
+mod plugin;
+mod remote;
 mod retry;
 pub mod x509;
 
 pub use address::*;
 pub use failure::{Failure, Reply};
 pub use feed::{Feed, Update};
+pub use remote::Remote;
 pub use retry::{Retry, jitter};
 use serde_json::Value;
 

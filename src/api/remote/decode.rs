@@ -1,0 +1,179 @@
+//! Turns response bodies into objects, holding the text of only one object at a time.
+
+use std::io::{BufRead, Read};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use crate::api::{Change, Failure, Page, Reply, Resource};
+use crate::model::Object;
+use crate::net::http;
+use crate::sys::Error;
+
+/// The API server accepts 3 MiB, to which escapes and `managedFields` add.
+const MAX_OBJECT_BYTES: usize = 8 << 20;
+const MAX_PAGE_BYTES: usize = 64 << 20;
+const MAX_RETRY_AFTER: u64 = 300;
+
+pub fn object(body: &mut dyn Read, resource: &Resource) -> Reply<Object> {
+    slim(parse(&whole(body)?)?, resource)
+}
+
+pub fn whole(body: &mut dyn Read) -> Reply<Vec<u8>> {
+    let mut bytes = Vec::new();
+    body.take(MAX_OBJECT_BYTES as u64 + 1).read_to_end(&mut bytes).map_err(broken)?;
+    within_limit(&bytes).map(|()| bytes)
+}
+
+/// Cuts each item out of the list as it arrives. What is left, with `null` for each item, must be a whole list.
+pub fn page(body: &mut dyn BufRead, resource: &Resource) -> Reply<Page> {
+    let (mut items, mut rest, mut item, mut total) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    let (mut depth, mut quoted, mut escaped, mut in_items) = (0usize, false, false, false);
+    loop {
+        let chunk = body.fill_buf().map_err(broken)?;
+        for &byte in chunk {
+            let mut closes = false;
+            match byte {
+                _ if escaped => escaped = false,
+                b'\\' if quoted => escaped = true,
+                b'"' => quoted = !quoted,
+                _ if quoted => {}
+                b' ' | b'\t' | b'\r' | b'\n' => continue,
+                b'{' | b'[' => {
+                    in_items = if depth == 1 { byte == b'[' && rest.ends_with(b"\"items\":") } else { in_items };
+                    depth += 1;
+                }
+                b'}' | b']' => closes = true,
+                _ => {}
+            }
+            if in_items && depth > 2 { item.push(byte) } else { rest.push(byte) }
+            depth = depth.saturating_sub(closes.into());
+            if depth == 2 && !item.is_empty() {
+                items.push(slim(parse(&item)?, resource)?);
+                rest.extend(b"null");
+                item.clear();
+            }
+        }
+        let length = chunk.len();
+        if length == 0 {
+            break;
+        }
+        body.consume(length);
+        total += length;
+        within_limit(&item).and(within_limit(&rest))?;
+        if total > MAX_PAGE_BYTES {
+            return Err(Failure::new(0, format!("a page is larger than the limit of {MAX_PAGE_BYTES} bytes")));
+        }
+    }
+    let list = parse(&rest)?;
+    let text = |field: &str| list["metadata"][field].as_str().unwrap_or_default().to_owned();
+    let listed = list.get("items").map(|items| items.as_array().map_or(0, Vec::len));
+    if list["kind"] != format!("{}List", resource.kind) || listed != Some(items.len()) || text("resourceVersion").is_empty() {
+        return Err(Failure::new(0, format!("the answer is not a list of {}", resource.plural)));
+    }
+    Ok(Page { items, version: text("resourceVersion"), next: text("continue") })
+}
+
+/// The next line of a watch, or `None` at its end.
+pub fn change(body: &mut dyn BufRead, resource: &Resource) -> Reply<Option<Change>> {
+    let mut line = Vec::new();
+    while line.trim_ascii().is_empty() {
+        if body.take(MAX_OBJECT_BYTES as u64 + 1).read_until(b'\n', &mut line).map_err(broken)? == 0 {
+            return Ok(None);
+        }
+        within_limit(&line)?;
+    }
+    let mut event = parse(&line)?;
+    let object = event.get_mut("object").map(Value::take).unwrap_or_default();
+    Ok(Some(match (event["type"].as_str(), object["metadata"]["resourceVersion"].as_str()) {
+        (Some("ERROR"), _) => {
+            let code = object["code"].as_u64().and_then(|code| code.try_into().ok());
+            return Err(failure(code.unwrap_or(500), &object, None));
+        }
+        (Some("ADDED" | "MODIFIED"), Some(_)) => Change::Put(slim(object, resource)?),
+        (Some("DELETED"), Some(_)) => Change::Deleted(slim(object, resource)?),
+        (Some("BOOKMARK"), Some(version)) => Change::Bookmark(version.into()),
+        _ => return Err(Failure::new(0, "the watch sent something that is not a watch event")),
+    }))
+}
+
+/// `status` is a v1 Status, unless a proxy gave the answer.
+pub fn failure(code: u16, status: &Value, retry_after: Option<u64>) -> Failure {
+    let message = match status["message"].as_str() {
+        _ if code == Failure::UNAUTHORIZED => "the API server does not accept the credentials".into(),
+        Some(message) => message.chars().take(1024).collect(),
+        None => format!("the server answered with status {code}"),
+    };
+    let seconds = retry_after.or(status["details"]["retryAfterSeconds"].as_u64()).unwrap_or(0);
+    Failure { code, message, retry_after: Duration::from_secs(seconds.min(MAX_RETRY_AFTER)) }
+}
+
+fn slim(mut value: Value, resource: &Resource) -> Reply<Object> {
+    if let Some(fields) = value.as_object_mut() {
+        // The items of a list name no kind.
+        fields.entry("kind").or_insert_with(|| resource.kind.into());
+        fields.entry("apiVersion").or_insert_with(|| resource.api_version.into());
+        if let Some(Value::Object(metadata)) = fields.get_mut("metadata") {
+            metadata.remove("managedFields");
+        }
+    }
+    Ok(Object::from_value(&value).map_err(|error| error.during("the answer is not an object"))?)
+}
+
+fn parse(bytes: &[u8]) -> Reply<Value> {
+    Ok(serde_json::from_slice(bytes).map_err(|error| Error::from(error).during("the answer is not whole JSON"))?)
+}
+
+fn within_limit(bytes: &[u8]) -> Reply<()> {
+    if bytes.len() > MAX_OBJECT_BYTES {
+        return Err(Failure::new(0, format!("an object is larger than the limit of {MAX_OBJECT_BYTES} bytes")));
+    }
+    Ok(())
+}
+
+fn broken(error: std::io::Error) -> Failure {
+    http::explain(error.into()).into()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::io::BufReader;
+
+    use super::*;
+    use crate::api::PODS;
+
+    const LIST: &str = r#"{"kind": "PodList", "other": [{"items": [{}]}], "items" : [
+        {"metadata": {"name": "a", "managedFields": [{}], "annotations": {"x": "} ] \" \\", "items": "["}}},
+        {"metadata": {"name": "b"}, "spec": {"items": [[], {}]}}
+    ], "metadata": {"resourceVersion": "7", "continue": "more"}}"#;
+
+    #[test]
+    fn a_list_reads_the_same_however_it_is_chunked() {
+        for size in 1..40 {
+            let page = page(&mut BufReader::with_capacity(size, LIST.as_bytes()), &PODS).unwrap();
+            assert_eq!((page.version.as_str(), page.next.as_str(), page.items.len()), ("7", "more", 2));
+            assert_eq!(page.items[0].metadata.annotation("x"), "} ] \" \\");
+            assert_eq!(page.items[0].kind, "Pod");
+            assert!(!page.items[0].json().contains("managedFields"));
+        }
+    }
+
+    #[test]
+    fn nothing_but_a_whole_list_is_a_page() {
+        assert!((0..LIST.len()).all(|length| page(&mut &LIST.as_bytes()[..length], &PODS).is_err()));
+        let list = |items: &str| format!(r#"{{"kind":"PodList","metadata":{{"resourceVersion":"1"}}{items}}}"#);
+        let deep = format!(r#","items":[{}{}]"#, "[".repeat(9999), "]".repeat(9999));
+        for text in ["{}".into(), "<html>".into(), list(""), list(r#","items":[1]"#), list(&deep)] {
+            assert!(page(&mut text.as_bytes(), &PODS).is_err(), "{text:.80}");
+        }
+        assert!(page(&mut list(r#","items":[]"#).as_bytes(), &PODS).unwrap().items.is_empty());
+    }
+
+    #[test]
+    fn an_endless_object_is_refused() {
+        let endless = || BufReader::new(br#"{"items":[{"a":""#.chain(std::io::repeat(b'x')));
+        assert!(page(&mut endless(), &PODS).err().unwrap().message.contains("limit"));
+        assert!(change(&mut endless(), &PODS).err().unwrap().message.contains("limit"));
+        assert!(object(&mut endless(), &PODS).err().unwrap().message.contains("limit"));
+    }
+}

@@ -1,0 +1,240 @@
+//! The `Api` of a real API server: blocking HTTP/1.1 calls on a few threads.
+//!
+//! Requests share a pool of threads and of connections, which shrinks to one connection when only the lease is
+//! renewed. Each watch has a thread and a connection to itself.
+
+mod decode;
+#[cfg(test)]
+mod tests;
+
+use std::io::{BufRead, BufReader};
+use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::time::Duration;
+
+use async_channel::{Receiver, Sender};
+use serde_json::Value;
+use ureq::Agent;
+use ureq::http::{Method, Request};
+
+use super::address::escape;
+use super::kubeconfig::Kubeconfig;
+use super::login::Login;
+use super::{Address, Api, Failure, Page, Reply, Resource, Selector, Watch, jitter};
+use crate::model::Object;
+use crate::net::http::{self, Options};
+use crate::sys::pool::{self, Pool};
+use crate::sys::task::Boxed;
+
+const THREADS: usize = 4;
+static REQUESTS: Pool = Pool::new("api", THREADS);
+static RESERVED: Pool = Pool::new("lease", 1);
+
+const PAGE_ITEMS: u32 = 250;
+const WATCH_SPAN: Duration = Duration::from_secs(600);
+/// A request that is told to come back within this time does so by itself, a few times.
+const SHORT_WAIT: Duration = Duration::from_secs(2);
+const BUSY_RETRIES: u32 = 3;
+
+#[derive(Clone)]
+pub struct Remote {
+    shared: Arc<Shared>,
+    pool: &'static Pool,
+}
+
+struct Shared {
+    server: String,
+    options: Options,
+    login: Arc<Login>,
+    agents: Mutex<Agents>,
+    refusals: (Sender<()>, Receiver<()>),
+}
+
+struct Agents {
+    requests: Agent,
+    watches: Vec<Weak<Agent>>,
+}
+
+struct Call {
+    method: Method,
+    url: String,
+    body: String,
+    resource: &'static Resource,
+}
+
+impl Remote {
+    /// Touches neither the network nor the credentials.
+    pub fn new(Kubeconfig { cluster, user }: Kubeconfig) -> Self {
+        let login = Arc::new(Login::new(user));
+        let options = Options {
+            trust: cluster.trust,
+            identity: login.identity.clone(),
+            server_name: cluster.server_name,
+            proxy: cluster.proxy,
+            connect_timeout: Duration::from_secs(10),
+            read_timeout: Some(Duration::from_secs(30)),
+            total_timeout: Some(Duration::from_secs(120)),
+            // Between one lease renewal and two, so that the lease keeps one connection alive and no more.
+            idle_age: Duration::from_secs(15),
+            idle_connections: THREADS,
+            ..Options::default()
+        };
+        let agents = Mutex::new(Agents { requests: options.agent(), watches: Vec::new() });
+        let shared = Shared { server: cluster.server, options, login, agents, refusals: async_channel::bounded(1) };
+        Self { shared: Arc::new(shared), pool: &REQUESTS }
+    }
+
+    /// The same client with a thread that no other call can occupy.
+    pub fn reserved(&self) -> Self {
+        Self { shared: self.shared.clone(), pool: &RESERVED }
+    }
+
+    pub fn login(&self) -> Arc<Login> {
+        self.shared.login.clone()
+    }
+
+    /// Completes once the server has refused the credentials, at any time since this last completed.
+    pub async fn refusal(&self) {
+        let _ = self.shared.refusals.1.recv().await;
+    }
+
+    /// Fails every call and watch under way. When one connection has gone dead, the others most likely have too.
+    pub fn disconnect(&self) {
+        let mut agents = self.shared.agents();
+        std::mem::replace(&mut agents.requests, self.shared.options.agent()).shutdown();
+        agents.watches.drain(..).filter_map(|agent| agent.upgrade()).for_each(|agent| Agent::clone(&agent).shutdown());
+    }
+
+    fn call(&self, method: Method, at: &Address, query: &[(&str, &str)], body: Option<&Value>) -> Reply<Call> {
+        let path = at.path().ok_or_else(|| Failure::new(400, format!("{at} is not a valid name")))?;
+        let mut url = format!("{}{path}", self.shared.server);
+        for (index, (key, value)) in query.iter().filter(|(_, value)| !value.is_empty()).enumerate() {
+            url = format!("{url}{}{key}={}", if index == 0 { '?' } else { '&' }, escape(value));
+        }
+        Ok(Call { method, url, body: body.map(Value::to_string).unwrap_or_default(), resource: at.resource })
+    }
+
+    /// Every answer is carried as a page, so that the binary holds this once.
+    async fn run(&self, call: Reply<Call>, read: fn(&mut dyn BufRead, &Resource) -> Reply<Page>) -> Reply<Page> {
+        let (call, mut retries) = (Arc::new(call?), 0);
+        loop {
+            let (shared, call) = (self.shared.clone(), call.clone());
+            let work = move || {
+                let agent = shared.agents().requests.clone();
+                Ok(shared.send(&agent, &call).and_then(|mut body| read(&mut body, call.resource)))
+            };
+            match self.pool.run(work).await? {
+                Err(Failure { code: Failure::TOO_MANY_REQUESTS, retry_after, .. })
+                    if retries < BUSY_RETRIES && !retry_after.is_zero() && retry_after <= SHORT_WAIT =>
+                {
+                    smol::Timer::after(jitter(retry_after, 1000, 1250)).await;
+                    retries += 1;
+                }
+                reply => return reply,
+            }
+        }
+    }
+
+    fn object(&self, method: Method, at: &Address, body: Option<&Value>) -> Boxed<'_, Reply<Object>> {
+        let call = self.call(method, at, &[], body);
+        Box::pin(async move {
+            let read = |body: &mut dyn BufRead, resource: &Resource| {
+                Ok(Page { items: vec![decode::object(body, resource)?], ..Page::default() })
+            };
+            self.run(call, read).await?.items.pop().ok_or_else(|| Failure::new(0, "the answer is empty"))
+        })
+    }
+}
+
+impl Shared {
+    fn send(&self, agent: &Agent, call: &Call) -> Reply<BufReader<ureq::BodyReader<'static>>> {
+        let mut request = Request::builder().method(call.method.clone()).uri(call.url.as_str());
+        request = request.header("accept", "application/json");
+        if let Some(authorization) = self.login.prepare()? {
+            request = request.header("authorization", authorization.as_str());
+        }
+        let sent = if call.body.is_empty() {
+            request.body(()).map(|request| agent.run(request))
+        } else {
+            let patch = call.method == Method::PATCH;
+            let kind = if patch { "application/strategic-merge-patch+json" } else { "application/json" };
+            request.header("content-type", kind).body(call.body.as_bytes()).map(|request| agent.run(request))
+        };
+        let explain = |error| http::explain(error).during(self.server.as_str());
+        let response = sent.unwrap_or_else(|error| Err(error.into())).map_err(explain)?;
+        let code = response.status().as_u16();
+        let retry_after = response.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
+        let mut body = BufReader::with_capacity(4096, response.into_body().into_reader());
+        if (200..300).contains(&code) {
+            return Ok(body);
+        }
+        if code == Failure::UNAUTHORIZED {
+            self.login.refused();
+            let _ = self.refusals.0.try_send(());
+        }
+        let status = serde_json::from_slice(&decode::whole(&mut body).unwrap_or_default()).unwrap_or_default();
+        Err(decode::failure(code, &status, retry_after))
+    }
+
+    fn agents(&self) -> MutexGuard<'_, Agents> {
+        self.agents.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+}
+
+impl Api for Remote {
+    fn get<'a>(&'a self, at: &'a Address) -> Boxed<'a, Reply<Object>> {
+        self.object(Method::GET, at, None)
+    }
+
+    fn list<'a>(&'a self, at: &'a Address, selector: &'a Selector, next: &'a str) -> Boxed<'a, Reply<Page>> {
+        let (Selector { labels, fields }, limit) = (selector, PAGE_ITEMS.to_string());
+        let query = [("fieldSelector", &**fields), ("labelSelector", labels), ("limit", &limit), ("continue", next)];
+        Box::pin(self.run(self.call(Method::GET, at, &query, None), decode::page))
+    }
+
+    fn watch(&self, at: &Address, selector: &Selector, version: &str) -> Reply<Watch> {
+        let span = jitter(WATCH_SPAN, 500, 1000);
+        let query = [
+            ("watch", "true"),
+            ("resourceVersion", version),
+            ("fieldSelector", &selector.fields),
+            ("labelSelector", &selector.labels),
+            ("allowWatchBookmarks", "true"),
+            ("timeoutSeconds", &span.as_secs().to_string()),
+        ];
+        let call = self.call(Method::GET, at, &query, None)?;
+        let total_timeout = Some(span + Duration::from_secs(30));
+        let agent = Arc::new(Options { read_timeout: None, total_timeout, ..self.shared.options.clone() }.agent());
+        let mut agents = self.shared.agents();
+        agents.watches.retain(|agent| agent.strong_count() > 0);
+        agents.watches.push(Arc::downgrade(&agent));
+        let (shared, own_agent, (sender, changes)) = (self.shared.clone(), agent.clone(), async_channel::bounded(4));
+        let pump = move || {
+            let pumped = shared.send(&own_agent, &call).and_then(|mut body| {
+                while let Some(change) = decode::change(&mut body, call.resource)?
+                    && sender.send_blocking(Ok(change)).is_ok()
+                {}
+                Ok(())
+            });
+            let _ = pumped.map_err(|failure| sender.send_blocking(Err(failure)));
+        };
+        pool::spawn_thread("watch", Box::new(pump))?;
+        Ok(Watch::new(changes, Box::new(move || Agent::clone(&agent).shutdown())))
+    }
+
+    fn create<'a>(&'a self, at: &'a Address, object: &'a Value) -> Boxed<'a, Reply<Object>> {
+        self.object(Method::POST, at, Some(object))
+    }
+
+    fn update<'a>(&'a self, at: &'a Address, object: &'a Value) -> Boxed<'a, Reply<Object>> {
+        self.object(Method::PUT, at, Some(object))
+    }
+
+    fn patch<'a>(&'a self, at: &'a Address, patch: &'a Value) -> Boxed<'a, Reply<Object>> {
+        self.object(Method::PATCH, at, Some(patch))
+    }
+
+    fn delete<'a>(&'a self, at: &'a Address, options: &'a Value) -> Boxed<'a, Reply<()>> {
+        let call = self.call(Method::DELETE, at, &[], Some(options));
+        Box::pin(async move { self.run(call, |body, _| decode::whole(body).map(|_| Page::default())).await.map(drop) })
+    }
+}

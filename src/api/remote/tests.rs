@@ -1,0 +1,136 @@
+//! The client and the feed against a scripted server, for faults that a real one cannot be made to show.
+
+use std::collections::VecDeque;
+use std::rc::Rc;
+
+use serde_json::json;
+
+use super::*;
+use crate::api::{Feed, PODS, Update};
+use crate::net::http::testing::{self, Server};
+use crate::sys::clock::{Uptime, timeout};
+use crate::sys::task::block_on;
+
+type Answer = testing::Reply;
+
+/// Gives these answers in turn, and then silence.
+fn scripted(answers: Vec<Answer>) -> (Server, Remote) {
+    let answers = Mutex::new(VecDeque::from(answers));
+    let server = Server::start(None, move |_| answers.lock().unwrap().pop_front().unwrap_or(Answer::Stall(Vec::new())));
+    let config = json!({
+        "current-context": "c",
+        "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", server.address())}}],
+    });
+    let mut remote = Remote::new(Kubeconfig::parse(config.to_string().as_bytes(), "/".as_ref()).unwrap());
+    // A shared pool's threads would be in another test's network namespace.
+    remote.pool = Box::leak(Box::new(Pool::new("test", 1)));
+    (server, remote)
+}
+
+fn pod(name: &str, version: &str) -> Value {
+    json!({"metadata": {"name": name, "resourceVersion": version}})
+}
+
+fn list_text(names: &[&str], version: &str, next: &str) -> String {
+    let items: Vec<_> = names.iter().map(|name| pod(name, "1")).collect();
+    json!({"kind": "PodList", "metadata": {"resourceVersion": version, "continue": next}, "items": items}).to_string()
+}
+
+fn list(names: &[&str], version: &str, next: &str) -> Answer {
+    Answer::with(200, &[], list_text(names, version, next).as_bytes())
+}
+
+fn events(events: &[(&str, Value)]) -> Answer {
+    let lines = events.iter().map(|(kind, object)| format!("{}\n", json!({"type": kind, "object": object})));
+    Answer::with(200, &[], String::from_iter(lines).as_bytes())
+}
+
+fn updates(remote: Remote, count: usize) -> Vec<String> {
+    let mut feed = Feed::new(Rc::new(remote), PODS.all(), Selector::field("spec.nodeName", "n"));
+    let next = |_| match block_on(timeout(Duration::from_secs(60), feed.next())).unwrap() {
+        Update::Listed(all) => format!("list {}", String::from_iter(all.into_iter().map(|pod| pod.metadata.name))),
+        Update::Put(pod) => format!("put {}", pod.metadata.name),
+        Update::Deleted(pod) => format!("delete {}", pod.metadata.name),
+    };
+    (0..count).map(next).collect()
+}
+
+#[test]
+fn a_list_that_breaks_off_is_never_passed_on() {
+    let whole = list_text(&["b"], "5", "");
+    let (server, remote) = scripted(vec![
+        list(&["a"], "5", "p2"),
+        Answer::with(410, &[], br#"{"kind":"Status","message":"the continue token is too old"}"#),
+        list(&["a"], "5", "p2"),
+        Answer::Cut(format!("HTTP/1.1 200 OK\r\n\r\n{}", &whole[..whole.len() - 1]).into()),
+        Answer::with(200, &[], b"<html>Log in to this network</html>"),
+        list(&["a"], "6", "p/2"),
+        list(&["b", "c"], "6", ""),
+    ]);
+    assert_eq!(updates(remote, 1), ["list abc"]);
+    let requests = server.requests();
+    assert_eq!(requests[5].target, "/api/v1/pods?fieldSelector=spec.nodeName%3Dn&limit=250");
+    assert!(requests[6].target.ends_with("&continue=p%2F2"));
+}
+
+#[test]
+fn a_busy_watch_resumes_from_its_bookmark_and_a_gone_one_lists_again() {
+    let (server, remote) = scripted(vec![
+        list(&["a"], "5", ""),
+        events(&[("ADDED", pod("b", "6")), ("BOOKMARK", pod("", "9")), ("ERROR", json!({"code": 429}))]),
+        events(&[("DELETED", pod("a", "10")), ("ERROR", json!({"code": 410}))]),
+        list(&["b", "c"], "20", ""),
+        Answer::with(410, &[], b"{}"),
+        list(&["c"], "30", ""),
+    ]);
+    assert_eq!(updates(remote, 5), ["list a", "put b", "delete a", "list bc", "list c"]);
+    let requests = server.requests();
+    for (at, version) in [(1, 5), (2, 9), (4, 20)] {
+        assert!(requests[at].target.contains(&format!("watch=true&resourceVersion={version}&")), "{:?}", requests[at]);
+    }
+}
+
+#[test]
+fn retry_after_is_obeyed() {
+    let busy = |seconds| Answer::with(429, &[("Retry-After", seconds)], b"Too many requests");
+    let (server, remote) = scripted(vec![busy("1"), Answer::with(200, &[], pod("a", "1").to_string().as_bytes()), busy("77")]);
+    let (at, began) = (PODS.named("x", "a"), Uptime::now());
+    assert_eq!(block_on(remote.get(&at)).unwrap().metadata.name, "a");
+    assert!(Uptime::now().since(began) >= Duration::from_secs(1));
+    assert_eq!(block_on(remote.get(&at)).unwrap_err().retry_after, Duration::from_secs(77));
+    assert_eq!(server.requests().len(), 3);
+}
+
+#[test]
+fn disconnecting_frees_calls_and_watches_and_dropping_a_watch_hangs_up() {
+    let (server, remote) = scripted(Vec::new());
+    let (at, all) = (PODS.all(), Selector::default());
+    let watch = remote.watch(&at, &all, "1").unwrap();
+    let cut = async {
+        for _ in 0..2 {
+            assert!(!server.stalls.recv().await.unwrap());
+        }
+        remote.disconnect();
+    };
+    let (listed, ()) = block_on(smol::future::zip(remote.list(&at, &all, ""), cut));
+    assert!(listed.err().unwrap().message.contains("cancelled"));
+    assert!(block_on(watch.next()).is_err());
+    assert!(server.stalls.recv_blocking().unwrap() && server.stalls.recv_blocking().unwrap());
+    let watch = remote.watch(&at, &all, "1").unwrap();
+    assert!(!server.stalls.recv_blocking().unwrap());
+    drop(watch);
+    assert!(server.stalls.recv_blocking().unwrap());
+}
+
+#[test]
+fn the_reserved_thread_works_while_the_others_are_stuck() {
+    let (server, remote) = scripted(vec![Answer::Stall(Vec::new()), Answer::with(200, &[], b"{}")]);
+    let at = PODS.named("x", "a");
+    let lease = async {
+        server.stalls.recv().await.unwrap();
+        remote.reserved().get(&at).await
+    };
+    assert!(block_on(smol::future::or(remote.get(&at), lease)).is_ok());
+    remote.disconnect();
+}
