@@ -76,7 +76,9 @@ impl Kubeconfig {
         let cluster = Cluster::read(entry(&config, "cluster", name)?, dir).context(|| format!("cluster {name:?}"))?;
         let user = match text(context, "user")? {
             None => User::default(),
-            Some(name) => User::read(entry(&config, "user", name)?, &cluster, dir).context(|| format!("user {name:?}"))?,
+            Some(name) => {
+                User::read(entry(&config, "user", name)?, &cluster, dir).context(|| format!("user {name:?}"))?
+            }
         };
         // As with kubectl, which sends no credentials in the clear.
         Ok(Self { user: if cluster.server.starts_with("https://") { user } else { User::default() }, cluster })
@@ -156,7 +158,9 @@ impl User {
             match (inline_or_file(found, "client-certificate", dir)?, inline_or_file(found, "client-key", dir)?) {
                 (Some(chain), Some(key)) => Some((chain, key)),
                 (None, None) => None,
-                _ => return Err(Error::new("it has only one of client-certificate and client-key").remedy("Give both.")),
+                _ => {
+                    return Err(Error::new("it has only one of client-certificate and client-key").remedy("Give both."));
+                }
             };
         let inline_token = text(found, "token")?.map(|token| Text::Inline(token.into()));
         let token = text(found, "tokenFile")?.map(|path| Text::File(dir.join(path))).or(inline_token);

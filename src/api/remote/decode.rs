@@ -46,7 +46,11 @@ pub fn page(body: &mut dyn BufRead, resource: &Resource) -> Reply<Page> {
                 b'}' | b']' => closes = true,
                 _ => {}
             }
-            if in_items && depth > 2 { item.push(byte) } else { rest.push(byte) }
+            if in_items && depth > 2 {
+                item.push(byte)
+            } else {
+                rest.push(byte)
+            }
             depth = depth.saturating_sub(closes.into());
             if depth == 2 && !item.is_empty() {
                 items.push(slim(parse(&item)?, resource)?);
@@ -68,7 +72,10 @@ pub fn page(body: &mut dyn BufRead, resource: &Resource) -> Reply<Page> {
     let list = parse(&rest)?;
     let text = |field: &str| list["metadata"][field].as_str().unwrap_or_default().to_owned();
     let listed = list.get("items").map(|items| items.as_array().map_or(0, Vec::len));
-    if list["kind"] != format!("{}List", resource.kind) || listed != Some(items.len()) || text("resourceVersion").is_empty() {
+    if list["kind"] != format!("{}List", resource.kind)
+        || listed != Some(items.len())
+        || text("resourceVersion").is_empty()
+    {
         return Err(Failure::new(0, format!("the answer is not a list of {}", resource.plural)));
     }
     Ok(Page { items, version: text("resourceVersion"), next: text("continue") })

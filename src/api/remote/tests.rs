@@ -94,7 +94,8 @@ fn a_busy_watch_resumes_from_its_bookmark_and_a_gone_one_lists_again() {
 #[test]
 fn retry_after_is_obeyed() {
     let busy = |seconds| Answer::with(429, &[("Retry-After", seconds)], b"Too many requests");
-    let (server, remote) = scripted(vec![busy("1"), Answer::with(200, &[], pod("a", "1").to_string().as_bytes()), busy("77")]);
+    let (server, remote) =
+        scripted(vec![busy("1"), Answer::with(200, &[], pod("a", "1").to_string().as_bytes()), busy("77")]);
     let (at, began) = (PODS.named("x", "a"), Uptime::now());
     assert_eq!(block_on(remote.get(&at)).unwrap().metadata.name, "a");
     assert!(Uptime::now().since(began) >= Duration::from_secs(1));

@@ -40,6 +40,8 @@ pub struct Options {
     pub redirects: u32,
     /// How long an unused connection may be kept for the next request.
     pub idle_age: Duration,
+    /// How many such connections to keep for each host.
+    pub idle_connections: usize,
 }
 
 impl Default for Options {
@@ -54,6 +56,7 @@ impl Default for Options {
             total_timeout: None,
             redirects: 0,
             idle_age: Duration::from_secs(90),
+            idle_connections: 2,
         }
     }
 }
@@ -69,7 +72,7 @@ impl Options {
             .input_buffer_size(INPUT_BUFFER)
             .output_buffer_size(OUTPUT_BUFFER)
             .max_response_header_size(INPUT_BUFFER - 1024)
-            .max_idle_connections_per_host(2)
+            .max_idle_connections_per_host(self.idle_connections)
             .max_idle_age(self.idle_age)
             .timeout_connect(Some(self.connect_timeout))
             .timeout_per_read(self.read_timeout)
