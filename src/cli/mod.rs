@@ -1,6 +1,12 @@
 //! Commands, flags and output. Each command is a file with a `HELP` text and a `run` function.
 
+mod client;
+mod events;
+mod exec;
 mod flags;
+mod logs;
+mod pods;
+mod table;
 
 use std::process::ExitCode;
 
@@ -38,8 +44,10 @@ fn dispatch(mut flags: Flags) -> Result<ExitCode> {
     let command = flags.command()?;
     match command.as_str() {
         // check
-
-        // pods, events, logs, exec
+        "pods" => pods::run(flags),
+        "events" => events::run(flags),
+        "logs" => logs::run(flags),
+        "exec" => exec::run(flags),
 
         // image
 

@@ -5,6 +5,7 @@ mod facts;
 mod handle;
 pub mod machine;
 pub mod objects;
+pub mod stats;
 mod view;
 
 pub use context::PodContext;

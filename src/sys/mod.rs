@@ -13,6 +13,7 @@ pub mod pool;
 pub mod root;
 pub mod socket;
 pub mod task;
+pub mod terminal;
 mod text;
 pub mod tick;
 

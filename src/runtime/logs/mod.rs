@@ -1,5 +1,7 @@
 //! Container logs in the CRI format.
 
+mod read;
 mod write;
 
+pub use read::{LogOptions, Reader};
 pub use write::remove;

@@ -1,0 +1,187 @@
+//! The server's side of TLS: the certificate that it shows, and the authorities whose clients it believes.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::SystemTime;
+
+use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, KeyPair, date_time_ymd};
+use rustls::server::danger::ClientCertVerifier;
+use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
+use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::{RootCertStore, ServerConfig};
+
+use super::Settings;
+use crate::api::x509;
+use crate::net::tls::{self, MAX_PEM_BYTES};
+use crate::sys::dirs::Dirs;
+use crate::sys::pool::DISK;
+use crate::sys::{Context, Error, Result, files};
+
+pub struct Tls {
+    clients: Arc<dyn ClientCertVerifier>,
+    source: Source,
+    config: Option<Arc<ServerConfig>>,
+}
+
+enum Source {
+    /// A certificate and its key, and when each was last changed.
+    Given([PathBuf; 2], [Option<SystemTime>; 2]),
+    SelfSigned {
+        path: PathBuf,
+        name: String,
+    },
+}
+
+impl Tls {
+    pub fn new(settings: &Settings, dirs: &Dirs, name: &str) -> Result<Self> {
+        let clients = client_verifier(&settings.client_ca).context(|| "the client CA")?;
+        match (settings.certificate_file.clone(), settings.key_file.clone()) {
+            (Some(certificate), Some(key)) => {
+                let paths = [certificate, key];
+                let changed = change_times(&paths);
+                let config = Some(server_config(&clients, load(&paths)?)?);
+                Ok(Self { clients, source: Source::Given(paths, changed), config })
+            }
+            (None, None) => {
+                let source = Source::SelfSigned { path: dirs.state.join("pki/serving.pem"), name: name.to_owned() };
+                Ok(Self { clients, source, config: None })
+            }
+            _ => Err(Error::new("a serving certificate and its key go together")
+                .remedy("Give both --tls-cert-file and --tls-private-key-file, or neither.")),
+        }
+    }
+
+    /// For the next connection. Given files are read again once they change. The node's own certificate is
+    /// made when first needed, since a key can mean waiting for entropy just after boot.
+    pub async fn config(&mut self) -> Result<Arc<ServerConfig>> {
+        let key = match (&mut self.source, &self.config) {
+            (Source::SelfSigned { .. }, Some(config)) => return Ok(config.clone()),
+            (Source::SelfSigned { path, name }, None) => {
+                let (path, name) = (path.clone(), name.clone());
+                DISK.run(move || self_signed(&path, &name)).await?
+            }
+            (Source::Given(paths, changed), config) => {
+                let is_new = std::mem::replace(changed, change_times(paths)) != *changed;
+                match (is_new.then(|| load(paths)), config) {
+                    (None, Some(config)) => return Ok(config.clone()),
+                    (Some(Err(error)), Some(config)) => {
+                        log::warn!("keeping the serving certificate that was read before: {error}");
+                        return Ok(config.clone());
+                    }
+                    (loaded, _) => loaded.unwrap_or_else(|| load(paths))?,
+                }
+            }
+        };
+        Ok(self.config.insert(server_config(&self.clients, key)?).clone())
+    }
+}
+
+fn client_verifier(pem: &[u8]) -> Result<Arc<dyn ClientCertVerifier>> {
+    if pem.is_empty() {
+        return Ok(WebPkiClientVerifier::no_client_auth());
+    }
+    let mut roots = RootCertStore::empty();
+    for certificate in tls::certificates(pem)? {
+        roots.add(certificate).map_err(failed)?;
+    }
+    // A client with no certificate may still have a token.
+    WebPkiClientVerifier::builder_with_provider(roots.into(), tls::provider())
+        .allow_unauthenticated()
+        .build()
+        .map_err(failed)
+}
+
+fn server_config(clients: &Arc<dyn ClientCertVerifier>, key: Arc<CertifiedKey>) -> Result<Arc<ServerConfig>> {
+    let mut config = ServerConfig::builder_with_provider(tls::provider())
+        .with_safe_default_protocol_versions()
+        .map_err(failed)?
+        .with_client_cert_verifier(clients.clone())
+        .with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
+    config.session_storage = Arc::new(NoServerSessionStorage {});
+    config.send_tls13_tickets = 0;
+    Ok(Arc::new(config))
+}
+
+fn change_times(paths: &[PathBuf; 2]) -> [Option<SystemTime>; 2] {
+    paths.each_ref().map(|path| path.metadata().and_then(|file| file.modified()).ok())
+}
+
+fn load([certificate, key]: &[PathBuf; 2]) -> Result<Arc<CertifiedKey>> {
+    let read = |path: &Path| {
+        files::read(path, MAX_PEM_BYTES)?.ok_or_else(|| Error::new(format!("{} does not exist", path.display())))
+    };
+    let loaded = read(certificate).and_then(|chain| tls::certified_key(&chain, &read(key)?));
+    loaded.context(|| format!("the serving certificate {} with the key {}", certificate.display(), key.display()))
+}
+
+/// Replaces one that is damaged or is for another name. A full disk is no reason not to serve.
+fn self_signed(path: &Path, name: &str) -> Result<Arc<CertifiedKey>> {
+    let kept = files::read(path, MAX_PEM_BYTES).ok().flatten().and_then(|pem| tls::certified_key(&pem, &pem).ok());
+    let holder = |key: &CertifiedKey| Some(x509::summary(key.cert.first()?).ok()?.common_name);
+    if let Some(key) = kept.filter(|key| holder(key).as_deref() == Some(name)) {
+        return Ok(key);
+    }
+    let pem = generate(name).map_err(failed).context(|| "cannot make a serving certificate")?.into_bytes();
+    let folder = path.parent().map_or(Ok(()), files::create_dir_durable);
+    if let Err(error) = folder.and_then(|()| files::write_durable(path, &pem)) {
+        log::warn!("the serving certificate will change at the next start: {error}");
+    }
+    tls::certified_key(&pem, &pem)
+}
+
+fn generate(name: &str) -> Result<String, rcgen::Error> {
+    let (key, mut params) = (KeyPair::generate()?, CertificateParams::new([name.to_owned()])?);
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::CommonName, name);
+    params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
+    // A board with no clock battery cannot know the date, so every date is good.
+    (params.not_before, params.not_after) = (date_time_ymd(1970, 1, 1), date_time_ymd(9999, 12, 31));
+    Ok(params.self_signed(&key)?.pem() + &key.serialize_pem())
+}
+
+fn failed(error: impl std::fmt::Display) -> Error {
+    Error::new(error.to_string())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::sys::task::block_on;
+
+    #[test]
+    fn the_nodes_own_certificate_lasts_until_it_is_damaged_or_renamed() {
+        let dir = tempfile::tempdir().unwrap();
+        let path = dir.path().join("pki/serving.pem");
+        let leaf = |name| self_signed(&path, name).unwrap().cert[0].clone();
+        let first = leaf("a");
+        let summary = x509::summary(&first).unwrap();
+        assert_eq!((summary.not_before.seconds, &summary.not_after.to_string()[..4]), (0, "9999"));
+        assert_eq!(leaf("a"), first);
+        assert_eq!(x509::summary(&leaf("b")).unwrap().common_name, "b");
+        std::fs::write(&path, "damage").unwrap();
+        assert_eq!(leaf("b"), leaf("b"));
+    }
+
+    #[test]
+    fn given_files_are_read_again_when_they_change_and_are_whole() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, dirs) = (dir.path().join("both.pem"), Dirs::locate(Some(dir.path().into())).unwrap());
+        let write = |text: &str, second| {
+            std::fs::write(&path, text).unwrap();
+            let time = SystemTime::UNIX_EPOCH + std::time::Duration::from_secs(second);
+            std::fs::File::open(&path).unwrap().set_modified(time).unwrap();
+        };
+        let mut settings = Settings { certificate_file: Some(path.clone()), ..Settings::default() };
+        assert!(Tls::new(&settings, &dirs, "n").err().unwrap().to_string().contains("go together"));
+        settings.key_file = Some(path.clone());
+        assert!(Tls::new(&settings, &dirs, "n").err().unwrap().to_string().contains("does not exist"));
+
+        write(&generate("a").unwrap(), 1);
+        let mut tls = Tls::new(&settings, &dirs, "n").unwrap();
+        let first = block_on(tls.config()).unwrap();
+        write("half written", 2);
+        assert!(Arc::ptr_eq(&first, &block_on(tls.config()).unwrap()));
+        write(&generate("b").unwrap(), 3);
+        assert!(!Arc::ptr_eq(&first, &block_on(tls.config()).unwrap()));
+    }
+}

@@ -1,0 +1,174 @@
+//! The HTTPS server through which a cluster reaches this node. Every request is authenticated and authorised.
+
+mod access;
+mod certificate;
+mod metrics;
+
+use std::cell::Cell;
+use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::path::PathBuf;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures_rustls::TlsAcceptor;
+use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
+use rustls::ServerConfig;
+use smol::Async;
+
+use super::http::{self, JSON, PATIENCE, Refusal, Request, Response, Seat, Seats, Service, TEXT};
+use super::routes;
+use super::wire::{PIECE_BYTES, Wire};
+use crate::api::{Api, x509};
+use crate::node::Node;
+use crate::node::stats::Sampler;
+use crate::sys::clock::{Uptime, timeout};
+use crate::sys::task::{self, Boxed, Task};
+use crate::sys::{Context, Result, printable};
+use access::Access;
+use certificate::Tls;
+
+const PROMETHEUS: &str = "text/plain; version=0.0.4; charset=utf-8";
+/// Strangers must not be able to fill the log.
+const COMPLAINT_INTERVAL: Duration = Duration::from_secs(60);
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Settings {
+    /// Either unspecified address means all of the machine's, in both families.
+    pub address: IpAddr,
+    pub port: u16,
+    /// Both or neither. Without them the node signs a certificate for itself.
+    pub certificate_file: Option<PathBuf>,
+    pub key_file: Option<PathBuf>,
+    /// PEM. If it is empty, only tokens are accepted.
+    pub client_ca: Vec<u8>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        let address = Ipv4Addr::UNSPECIFIED.into();
+        Self { address, port: 10250, certificate_file: None, key_file: None, client_ca: Vec::new() }
+    }
+}
+
+struct Server {
+    node: Rc<Node>,
+    access: Access,
+    sampler: Sampler,
+    quiet_until: Cell<Uptime>,
+}
+
+/// Dropping the task closes the port and its connections.
+pub fn serve(node: Rc<Node>, api: Rc<dyn Api>, settings: Settings) -> Result<Task> {
+    let name = node.facts().name.clone();
+    let mut tls = Tls::new(&settings, node.dirs(), &name)?;
+    let address = SocketAddr::new(settings.address, settings.port);
+    let listener = listen(address).map_err(|error| {
+        error.during(format!("cannot listen on {address}")).remedy("Stop any other node agent, or choose another port.")
+    })?;
+    let access = Access::new(api, name);
+    let server = Rc::new(Server { node, access, sampler: Sampler::default(), quiet_until: Cell::default() });
+    Ok(task::spawn(async move {
+        let mut seats = Seats::default();
+        loop {
+            let (stream, peer) = match listener.accept().await {
+                Ok((stream, peer)) => (stream, peer.ip().to_canonical()),
+                Err(error) => {
+                    Seats::accept_failed(error).await;
+                    continue;
+                }
+            };
+            match tls.config().await {
+                Err(error) => server.complain(peer, &error.to_string()),
+                Ok(config) => {
+                    let server = server.clone();
+                    let connection = move |seat| -> Boxed<'static, ()> {
+                        Box::pin(async move { _ = connection(server, config, stream, peer, seat).await })
+                    };
+                    seats.admit(Some(peer), Box::new(connection)).await;
+                }
+            }
+        }
+    }))
+}
+
+fn listen(address: SocketAddr) -> Result<Async<TcpListener>> {
+    let open = |family| net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
+    let (socket, ip) = match (address.ip(), open(AddressFamily::INET6)) {
+        (ip, Ok(socket)) if ip.is_unspecified() => {
+            sockopt::set_ipv6_v6only(&socket, false)?;
+            (socket, Ipv6Addr::UNSPECIFIED.into())
+        }
+        (ip, _) if ip.is_unspecified() => (open(AddressFamily::INET)?, Ipv4Addr::UNSPECIFIED.into()),
+        (ip @ IpAddr::V4(_), _) => (open(AddressFamily::INET)?, ip),
+        (ip @ IpAddr::V6(_), socket) => (socket?, ip),
+    };
+    sockopt::set_socket_reuseaddr(&socket, true)?;
+    // Connections inherit these. Keep-alive ends a quiet `logs -f` whose client has lost its link.
+    sockopt::set_tcp_nodelay(&socket, true)?;
+    sockopt::set_socket_keepalive(&socket, true)?;
+    sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))?;
+    sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(15))?;
+    net::bind(&socket, &SocketAddr::new(ip, address.port()))?;
+    net::listen(&socket, 128)?;
+    Async::new(TcpListener::from(socket)).context(|| "cannot wait for connections")
+}
+
+async fn connection(
+    server: Rc<Server>,
+    config: Arc<ServerConfig>,
+    stream: Async<TcpStream>,
+    peer: IpAddr,
+    seat: Seat,
+) -> Option<()> {
+    let handshake = timeout(PATIENCE, Box::pin(TlsAcceptor::from(config).accept(stream))).await?;
+    let mut stream = Box::new(handshake.inspect_err(|error| server.handshake_failed(peer, error)).ok()?);
+    let tls = stream.get_mut().1;
+    tls.set_buffer_limit(Some(2 * PIECE_BYTES));
+    let certificate = tls.peer_certificates().and_then(|chain| x509::summary(chain.first()?).ok());
+    http::serve(Wire::new(stream), &Client { server, peer, certificate, seat }).await;
+    Some(())
+}
+
+impl Server {
+    fn handshake_failed(&self, peer: IpAddr, error: &std::io::Error) {
+        if let Some(rustls::Error::InvalidCertificate(cause)) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
+            let advice = "If that is the API server, check --client-ca-file and this machine's clock";
+            self.complain(peer, &format!("its certificate is not accepted: {cause}. {advice}"));
+        }
+    }
+
+    fn complain(&self, peer: IpAddr, why: &str) {
+        if Uptime::now() >= self.quiet_until.get() {
+            self.quiet_until.set(Uptime::now() + COMPLAINT_INTERVAL);
+            log::warn!("refused a client at {peer}: {}", printable(why));
+        }
+    }
+}
+
+struct Client {
+    server: Rc<Server>,
+    peer: IpAddr,
+    /// Verified during the handshake.
+    certificate: Option<x509::Summary>,
+    seat: Seat,
+}
+
+impl Service for Client {
+    fn answer<'a>(&'a self, request: &'a Request) -> Boxed<'a, Result<Response, Refusal>> {
+        Box::pin(async move {
+            let Server { node, access, sampler, .. } = &*self.server;
+            let checked = access.check(self.certificate.as_ref(), request).await;
+            checked.inspect_err(|refusal| self.server.complain(self.peer, &refusal.message))?;
+            self.seat.trust()?;
+            let (content_type, body) = match (request.method.as_str(), &request.path()[..]) {
+                ("GET", ["healthz"] | ["healthz", "ping"]) => (TEXT, "ok".into()),
+                ("GET", ["stats", "summary"]) => (JSON, metrics::summary(&sampler.sample(node).await?)),
+                ("GET", ["metrics", "resource"]) => (PROMETHEUS, metrics::resources(&sampler.sample(node).await?)),
+                ("GET", ["metrics"]) => (PROMETHEUS, metrics::agent(node)),
+                _ => return routes::answer(node, request).await,
+            };
+            Ok(Response::Whole(content_type, body.into_bytes()))
+        })
+    }
+}
