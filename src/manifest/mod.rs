@@ -1,11 +1,22 @@
 //! YAML and JSON text to objects, with file and line.
 
+mod json;
+mod scalar;
+mod strict;
+mod suggest;
+#[cfg(test)]
+mod tests;
+mod text;
+mod tree;
+mod yaml;
+
 use std::fmt;
 
 use serde_json::Value;
 
 use crate::model::FieldError;
-use crate::sys::{Result, printable};
+use crate::sys::{Error, Result, printable};
+use tree::{Fault, Lines, Node};
 
 /// The largest manifest, in bytes.
 pub const MAX_BYTES: u64 = 10 << 20;
@@ -15,12 +26,17 @@ pub const MAX_BYTES: u64 = 10 << 20;
 pub struct Document {
     pub value: Value,
     origin: String,
+    lines: Lines,
 }
 
 impl Document {
-    /// Places an error at the line of its field.
+    /// Places an error at the line of its field, or of the nearest enclosing field that was written.
     pub fn problem(&self, error: &FieldError) -> Problem {
-        Problem { origin: self.origin.clone(), line: 1, message: error.to_string() }
+        self.problem_at(&error.field, error.to_string())
+    }
+
+    pub fn problem_at(&self, field: &str, message: String) -> Problem {
+        Problem { origin: self.origin.clone(), line: self.lines.find(field), message }
     }
 }
 
@@ -37,15 +53,40 @@ impl fmt::Display for Problem {
     }
 }
 
-/// The documents of a YAML or JSON file of any shape, leaving out empty ones.
+/// The documents of a YAML or JSON file of any shape, leaving out empty ones. Of repeated keys the last wins.
 pub fn values(bytes: &[u8]) -> Result<Vec<Value>> {
-    Ok(vec![serde_json::from_slice(bytes)?])
+    match parse(bytes) {
+        Ok(tree) => Ok(tree.documents.into_iter().map(|node| node.value).collect()),
+        Err(fault) => Err(Error::new(format!("line {}: {}", fault.line, fault.message))),
+    }
 }
 
 /// The objects of a manifest, with lists flattened and every field's name and type checked.
 pub fn read(origin: &str, bytes: &[u8]) -> Result<Vec<Document>, Vec<Problem>> {
-    let values = values(bytes).map_err(|e| vec![Problem { origin: origin.into(), line: 1, message: e.to_string() }])?;
-    Ok(values.into_iter().map(|value| Document { value, origin: origin.into() }).collect())
+    let (documents, problems) = read_partly(origin, bytes);
+    if problems.is_empty() { Ok(documents) } else { Err(problems) }
+}
+
+/// Like `read`, but also gives the sound objects of a file that has problems.
+pub fn read_partly(origin: &str, bytes: &[u8]) -> (Vec<Document>, Vec<Problem>) {
+    let (nodes, faults) = match parse(bytes) {
+        Ok(tree) => strict::objects(tree.documents, tree.repeated_keys),
+        Err(fault) => (Vec::new(), vec![fault]),
+    };
+    let document = |Node { value, lines }| Document { value, origin: origin.into(), lines };
+    let problem = |Fault { line, message }| Problem { origin: origin.into(), line, message };
+    (nodes.into_iter().map(document).collect(), faults.into_iter().map(problem).collect())
+}
+
+fn parse(bytes: &[u8]) -> Result<tree::Tree, Fault> {
+    let text = text::decode(bytes)?;
+    let Some(inside) = text.trim_start().strip_prefix('{') else { return yaml::parse(text) };
+    let looks_like_json = inside.trim_start().starts_with('"');
+    match json::check(&text) {
+        Ok(()) => json::parse(&text),
+        // It may be YAML in flow style, or JSON with comments or trailing commas, which Kubernetes also reads.
+        Err(as_json) => yaml::parse(text).map_err(|as_yaml| if looks_like_json { as_json } else { as_yaml }),
+    }
 }
 
 /// Whether a manifest folder passes over a file of this name: a hidden, editor's or backup file.

@@ -7,6 +7,7 @@ pub mod view;
 
 mod container;
 pub mod defaults;
+pub mod fields;
 mod object;
 mod pod;
 mod quantity;

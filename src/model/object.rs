@@ -2,6 +2,9 @@
 
 use std::sync::Arc;
 
+use base64::Engine;
+use base64::alphabet::STANDARD;
+use base64::engine::general_purpose::{GeneralPurpose, PAD};
 use serde_json::Value;
 
 use super::{FromJson, StringMap};
@@ -99,4 +102,10 @@ impl Json {
         // Every reader limits nesting to no more than serde_json does, so this text parses.
         serde_json::from_str(&self.0).unwrap_or_default()
     }
+}
+
+/// Reads a Secret's or ConfigMap's binary value as Go does: padded, with line breaks ignored.
+pub fn decode_base64(text: &str) -> Option<Vec<u8>> {
+    const LIKE_GO: GeneralPurpose = GeneralPurpose::new(&STANDARD, PAD.with_decode_allow_trailing_bits(true));
+    LIKE_GO.decode(text.replace(['\r', '\n'], "")).ok()
 }

@@ -1,0 +1,99 @@
+//! YAML documents. saphyr follows YAML 1.2 to the letter, so what Kubernetes forgives is mended and read again.
+
+use saphyr_parser::{Event, Parser, ScalarStyle, ScanError};
+use serde_json::{Map, Value};
+
+use super::scalar;
+use super::tree::{Builder, Fault, Tree};
+
+/// How much text may be read again for the sake of mending.
+const MAX_REREAD_BYTES: usize = 16 << 20;
+const PADDING: &str = "                                ";
+
+pub fn parse(mut text: String) -> Result<Tree, Fault> {
+    let mut reread = 0;
+    loop {
+        let mut builder = Builder::default();
+        let Some(error) = build(&text, &mut builder)? else { return Ok(builder.finish()) };
+        reread += text.len();
+        text = mend(&text, &error).filter(|_| reread <= MAX_REREAD_BYTES).ok_or_else(|| explain(&text, &error))?;
+    }
+}
+
+/// Returns the syntax error that stopped it, if any.
+fn build(text: &str, builder: &mut Builder) -> Result<Option<ScanError>, Fault> {
+    for event in Parser::new_from_str(text) {
+        let (event, span) = match event {
+            Ok(event) => event,
+            Err(error) => return Ok(Some(error)),
+        };
+        let line = u32::try_from(span.start.line()).unwrap_or(u32::MAX);
+        match event {
+            Event::MappingStart(anchor, _) => builder.begin(Value::Object(Map::new()), line, anchor)?,
+            Event::SequenceStart(anchor, _) => builder.begin(Value::Array(Vec::new()), line, anchor)?,
+            Event::MappingEnd | Event::SequenceEnd => builder.end()?,
+            Event::Alias(anchor) => builder.alias(anchor, line)?,
+            Event::Scalar(text, ScalarStyle::Plain, _, None) if text == "<<" => builder.merge_key(line)?,
+            Event::Scalar(text, style, anchor, tag) => {
+                let value = match tag {
+                    Some(tag) if tag.is_yaml_core_schema() => scalar::tagged(&tag.suffix, &text),
+                    None if style == ScalarStyle::Plain => scalar::plain(&text),
+                    _ => Some(text.as_ref().into()),
+                };
+                let unfit = || format!("{text:.40} does not fit its tag or has no JSON form. Write it as quoted text.");
+                builder.scalar(value.ok_or_else(|| Fault::new(line, unfit()))?, line, anchor)?;
+            }
+            _ => {}
+        }
+    }
+    Ok(None)
+}
+
+/// The text before the error's line, and the rest.
+fn split_at_line<'a>(text: &'a str, error: &ScanError) -> Option<(&'a str, &'a str)> {
+    text.split_at_checked(text.split_inclusive('\n').take(error.marker().line().saturating_sub(1)).map(str::len).sum())
+}
+
+/// Adds spaces where they cannot change the meaning. Lines keep their numbers.
+fn mend(text: &str, error: &ScanError) -> Option<String> {
+    let (before, line) = split_at_line(text, error)?;
+    let (lead, rest) = line.split_at_checked(line.char_indices().nth(error.marker().col())?.0)?;
+    match error.info() {
+        // Both arise only inside brackets or braces.
+        "invalid indentation" | "invalid indentation in flow construct" => Some([before, PADDING, line].concat()),
+        "invalid indentation in quoted scalar" => {
+            let (quoted, after) = rest.split_at_checked(closing_quote(rest)?)?;
+            Some([before, lead, &quoted.replace('\n', &["\n", PADDING].concat()), after].concat())
+        }
+        "comments must be separated from other tokens by whitespace" if rest.starts_with('#') => {
+            Some([before, lead, " ", rest].concat())
+        }
+        _ => None,
+    }
+}
+
+fn closing_quote(quoted: &str) -> Option<usize> {
+    let mut bytes = quoted.bytes().enumerate().peekable();
+    let (_, quote) = bytes.next()?;
+    loop {
+        let (at, byte) = bytes.next()?;
+        match (quote, byte, bytes.peek()) {
+            (b'"', b'\\', _) | (b'\'', b'\'', Some((_, b'\''))) => drop(bytes.next()),
+            _ if byte == quote => return Some(at),
+            _ => {}
+        }
+    }
+}
+
+fn explain(text: &str, error: &ScanError) -> Fault {
+    let line = split_at_line(text, error).and_then(|(_, rest)| rest.lines().next()).unwrap_or_default();
+    let hint = match error.info() {
+        info if info.contains(" tab") || info.starts_with("tab") => "Indent with spaces, not tabs.",
+        _ if line.contains("{{") => "If this is a template, fill it in first.",
+        _ if line.contains('\u{a0}') => "The line has a no-break space; use ordinary spaces.",
+        info if info.contains("anchor") => "Define the anchor first, or quote text that starts with `*` or `&`.",
+        info if info.contains("quoted scalar") => "Check the quotes and backslashes here and above.",
+        _ => "Check the indentation, brackets and quotes here and above, and quote text that holds `: `.",
+    };
+    Fault::new(error.marker().line(), format!("invalid YAML: {}. {hint}", error.info()))
+}
