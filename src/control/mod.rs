@@ -1,1 +1,3 @@
-//! control
+//! Decides where pods belong.
+
+pub mod placement;

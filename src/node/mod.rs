@@ -5,8 +5,12 @@ mod facts;
 mod handle;
 pub mod machine;
 pub mod objects;
+mod prepare;
+mod probe;
 pub mod stats;
+pub mod support;
 mod view;
+mod volumes;
 
 pub use context::PodContext;
 pub use facts::{Amounts, Facts, PodSettings};

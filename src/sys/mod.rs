@@ -16,6 +16,7 @@ pub mod task;
 pub mod terminal;
 mod text;
 pub mod tick;
+pub mod tree;
 
 pub use error::{Context, Error, Result};
 pub use hash::{hex, random_u64, sha256_hex};

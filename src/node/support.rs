@@ -1,0 +1,243 @@
+//! Classes every field of a Pod as supported, warned or refused, so that none is ignored in silence.
+//!
+//! `docs/pod-fields.md` is printed from the same table.
+
+use std::fmt;
+
+use serde_json::Value;
+
+use crate::model::Pod;
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Finding {
+    /// As the API server writes it, such as `spec.containers[0].resizePolicy`.
+    pub field: String,
+    /// Otherwise the pod runs, with a Warning.
+    pub refused: bool,
+    /// Whole sentences.
+    pub message: &'static str,
+}
+
+impl fmt::Display for Finding {
+    fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(out, "{}: {}", self.field, self.message)
+    }
+}
+
+/// A place, and the fields there that work. `container`, `probe` and `resources` stand for every place of
+/// their kind (see `place`). A trailing `*` takes in all that is below a field.
+const SUPPORTED: &[(&str, &str)] = &[
+    ("", "apiVersion kind metadata* spec status*"),
+    (
+        "spec",
+        "activeDeadlineSeconds affinity* automountServiceAccountToken containers dnsConfig* dnsPolicy \
+         enableServiceLinks ephemeralContainers hostAliases* hostIPC hostNetwork hostPID hostUsers hostname \
+         hostnameOverride imagePullSecrets* initContainers nodeName nodeSelector os* overhead preemptionPolicy priority \
+         priorityClassName readinessGates* resources restartPolicy schedulerName schedulingGates* securityContext \
+         serviceAccount serviceAccountName setHostnameAsFQDN shareProcessNamespace subdomain \
+         terminationGracePeriodSeconds tolerations* topologySpreadConstraints* volumes",
+    ),
+    (
+        "spec.securityContext",
+        "appArmorProfile* fsGroup fsGroupChangePolicy runAsGroup runAsNonRoot runAsUser seLinuxChangePolicy \
+         seLinuxOptions* seccompProfile* supplementalGroups supplementalGroupsPolicy sysctls* windowsOptions*",
+    ),
+    ("spec.volumes", "configMap* downwardAPI* emptyDir hostPath* name persistentVolumeClaim* projected secret*"),
+    ("spec.volumes.emptyDir", "medium sizeLimit"),
+    ("spec.volumes.projected", "defaultMode sources"),
+    ("spec.volumes.projected.sources", "configMap* downwardAPI* secret* serviceAccountToken*"),
+    (
+        "container",
+        "args command env envFrom* image imagePullPolicy lifecycle livenessProbe name ports* readinessProbe resources \
+         restartPolicy securityContext startupProbe stdin stdinOnce targetContainerName terminationMessagePath \
+         terminationMessagePolicy tty volumeMounts workingDir",
+    ),
+    ("container.env", "name value valueFrom"),
+    ("container.env.valueFrom", "configMapKeyRef* fieldRef* resourceFieldRef* secretKeyRef*"),
+    ("container.lifecycle", "postStart* preStop* stopSignal"),
+    (
+        "container.securityContext",
+        "allowPrivilegeEscalation appArmorProfile* capabilities* privileged procMount readOnlyRootFilesystem runAsGroup \
+         runAsNonRoot runAsUser seLinuxOptions* seccompProfile* windowsOptions*",
+    ),
+    ("container.volumeMounts", "mountPath mountPropagation name readOnly recursiveReadOnly subPath subPathExpr"),
+    (
+        "probe",
+        "exec* failureThreshold grpc* httpGet* initialDelaySeconds periodSeconds successThreshold tcpSocket* \
+         terminationGracePeriodSeconds timeoutSeconds",
+    ),
+    ("resources", "limits requests"),
+];
+
+/// Fields, or values of them, that coracle does not honour. The first row that applies counts.
+struct Gap {
+    at: &'static [&'static str],
+    fields: &'static str,
+    applies: fn(&Value) -> bool,
+    refused: bool,
+    message: &'static str,
+}
+
+const fn refused(at: &'static [&str], fields: &'static str, applies: fn(&Value) -> bool, why: &'static str) -> Gap {
+    Gap { at, fields, applies, refused: true, message: why }
+}
+
+const fn warned(at: &'static [&str], fields: &'static str, applies: fn(&Value) -> bool, why: &'static str) -> Gap {
+    Gap { at, fields, applies, refused: false, message: why }
+}
+
+const SECURITY: &[&str] = &["spec.securityContext", "container.securityContext"];
+const NO_APPARMOR: &str = "AppArmor is not implemented, so a profile other than Unconfined cannot be applied.";
+const NO_CLAIMS: &str = "Dynamic resource claims are not implemented.";
+
+const GAPS: &[Gap] = &[
+    refused(
+        &["spec"],
+        "hostUsers",
+        |value| value == false,
+        "User namespaces are not implemented, so it cannot be false.",
+    ),
+    refused(&["spec"], "runtimeClassName", is_set, "There is only the built-in runtime. Remove the field to use that."),
+    refused(&["spec"], "resourceClaims", is_set, NO_CLAIMS),
+    refused(&["resources"], "claims", is_set, NO_CLAIMS),
+    refused(&["resources"], "limits requests", |list| has_key(list, "hugepages-"), "Huge pages are not implemented."),
+    warned(
+        &["resources"],
+        "limits",
+        |list| has_key(list, "ephemeral-storage"),
+        "A limit on ephemeral-storage is not enforced. An emptyDir's sizeLimit is.",
+    ),
+    refused(SECURITY, "appArmorProfile", |profile| profile["type"] != "Unconfined", NO_APPARMOR),
+    refused(&["metadata"], "annotations", names_apparmor_profile, NO_APPARMOR),
+    warned(
+        &["metadata"],
+        "annotations",
+        |all| has_key(all, "kubernetes.io/ingress-bandwidth") || has_key(all, "kubernetes.io/egress-bandwidth"),
+        "The ingress-bandwidth and egress-bandwidth annotations are not enforced.",
+    ),
+    warned(
+        SECURITY,
+        "seLinuxOptions",
+        |options| options["type"] == "spc_t",
+        "SELinux is not implemented. The type spc_t asks for no confinement, so the pod runs without a label.",
+    ),
+    refused(SECURITY, "seLinuxOptions", is_set, "SELinux is not implemented, so a confining label cannot be applied."),
+    refused(
+        &["container.securityContext"],
+        "procMount",
+        |value| value == "Unmasked",
+        "Unmasked needs a user namespace, and those are not implemented.",
+    ),
+    refused(
+        &["container"],
+        "restartPolicy",
+        |value| value != "Always",
+        "A container's own policy can only be Always, which makes an init container a sidecar.",
+    ),
+    refused(&["container"], "restartPolicyRules", is_set, "Restart rules are not implemented."),
+    warned(&["container"], "resizePolicy", is_set, "A running container is not resized."),
+    refused(
+        &["container"],
+        "volumeDevices",
+        is_set,
+        "Block volumes are not implemented. Mount the device as a hostPath.",
+    ),
+    refused(&["container.env.valueFrom"], "fileKeyRef", is_set, "Variables from files are not implemented."),
+    refused(
+        &["spec.volumes.emptyDir"],
+        "medium",
+        |value| value != "" && value != "Memory",
+        "Huge pages are not implemented, so the only medium is Memory.",
+    ),
+    refused(
+        &["spec.volumes.projected.sources"],
+        "clusterTrustBundle podCertificate",
+        |_| true,
+        "This source is not implemented. Use a ConfigMap or a Secret.",
+    ),
+    refused(
+        &["spec.volumes"],
+        "awsElasticBlockStore azureDisk azureFile cephfs cinder csi ephemeral fc flexVolume flocker gcePersistentDisk \
+         gitRepo glusterfs image iscsi nfs photonPersistentDisk portworxVolume quobyte rbd scaleIO storageos vsphereVolume",
+        |_| true,
+        "This kind of volume is not implemented. Mount the storage on the machine, and use a hostPath.",
+    ),
+];
+
+/// A newer API server can send these.
+const UNKNOWN: &str = "This field is not in the version of Kubernetes that coracle follows, and has no effect.";
+
+fn is_set(value: &Value) -> bool {
+    match value {
+        Value::String(text) => !text.is_empty(),
+        Value::Array(items) => !items.is_empty(),
+        Value::Object(fields) => fields.values().any(is_set),
+        other => !other.is_null(),
+    }
+}
+
+fn has_key(map: &Value, prefix: &str) -> bool {
+    map.as_object().is_some_and(|map| map.keys().any(|key| key.starts_with(prefix)))
+}
+
+fn names_apparmor_profile(annotations: &Value) -> bool {
+    let mut all = annotations.as_object().into_iter().flatten();
+    all.any(|(key, profile)| {
+        key.starts_with("container.apparmor.security.beta.kubernetes.io/") && profile != "unconfined"
+    })
+}
+
+/// The table's name for the place below a field.
+fn place(at: &str, field: &str) -> String {
+    match (at, field) {
+        ("spec", "containers" | "initContainers" | "ephemeralContainers") => "container".into(),
+        ("container", "livenessProbe" | "readinessProbe" | "startupProbe") => "probe".into(),
+        ("spec" | "container", "resources") => "resources".into(),
+        ("", _) => field.into(),
+        _ => format!("{at}.{field}"),
+    }
+}
+
+fn supported(at: &str) -> Option<&'static str> {
+    SUPPORTED.iter().find(|(place, _)| *place == at).map(|(_, fields)| *fields)
+}
+
+fn lists(fields: &str, field: &str) -> bool {
+    fields.split(' ').any(|listed| listed.trim_end_matches('*') == field)
+}
+
+fn gaps(at: &str, field: &str) -> impl Iterator<Item = &'static Gap> {
+    GAPS.iter().filter(move |gap| gap.at.contains(&at) && lists(gap.fields, field))
+}
+
+/// Whether any container uses the volume. The others are never set up.
+pub fn is_mounted(pod: &Pod, volume: &str) -> bool {
+    pod.all_containers().any(|container| container.volume_mounts.iter().any(|mount| mount.name == volume))
+}
+
+pub fn review(pod: &Pod) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    inspect(&pod.to_value(), "", "", &mut findings);
+    for (index, _) in pod.spec.volumes.iter().enumerate().filter(|(_, volume)| !is_mounted(pod, &volume.name)) {
+        let unused = format!("spec.volumes[{index}].");
+        findings.iter_mut().for_each(|finding| finding.refused &= !finding.field.starts_with(&unused));
+    }
+    findings
+}
+
+/// Goes no deeper than the table does.
+fn inspect(object: &Value, at: &str, path: &str, findings: &mut Vec<Finding>) {
+    for (name, value) in object.as_object().into_iter().flatten().filter(|(_, value)| !value.is_null()) {
+        let (field, below) = (if path.is_empty() { name.clone() } else { format!("{path}.{name}") }, place(at, name));
+        if let Some(gap) = gaps(at, name).find(|gap| (gap.applies)(value)) {
+            findings.push(Finding { field, refused: gap.refused, message: gap.message });
+        } else if supported(at).is_some_and(|fields| !lists(fields, name)) && gaps(at, name).next().is_none() {
+            findings.push(Finding { field, refused: false, message: UNKNOWN });
+        } else if supported(&below).is_some() || below == "metadata" {
+            inspect(value, &below, &field, findings);
+            for (index, item) in value.as_array().into_iter().flatten().enumerate() {
+                inspect(item, &below, &format!("{field}[{index}]"), findings);
+            }
+        }
+    }
+}
