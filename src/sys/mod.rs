@@ -8,6 +8,7 @@ mod error;
 pub mod files;
 mod hash;
 pub mod inotify;
+pub mod lease;
 pub mod mount;
 pub mod pool;
 pub mod root;

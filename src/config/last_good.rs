@@ -1,0 +1,94 @@
+//! The last good text of each manifest, kept across reboots.
+//!
+//! A record is the manifest's location, a zero byte and its text, in a file named by the location's hash.
+
+use std::ffi::OsString;
+use std::io::ErrorKind;
+use std::path::{Path, PathBuf};
+
+use crate::manifest::MAX_BYTES;
+use crate::sys::dirs::Dirs;
+use crate::sys::{Context, Result, files, sha256_hex};
+
+/// The reason of the event for a record that cannot be read or written.
+pub const UNRECORDED: &str = "ManifestsUnrecorded";
+const MAX_RECORD_BYTES: u64 = MAX_BYTES + (64 << 10);
+
+#[derive(Clone)]
+pub struct LastGood {
+    dir: PathBuf,
+}
+
+impl LastGood {
+    pub fn new(dirs: &Dirs, source: &str) -> Self {
+        Self { dir: dirs.state.join("last-good").join(source) }
+    }
+
+    /// Offers each record's location and text, one at a time, and deletes those that are refused or damaged.
+    pub fn restore(&self, accept: &mut dyn FnMut(&[u8], &[u8]) -> bool) -> Result<()> {
+        let mut first_failure = Ok(());
+        for name in files::list(&self.dir)? {
+            first_failure = first_failure.and(self.offer(name, accept));
+        }
+        first_failure
+    }
+
+    fn offer(&self, name: OsString, accept: &mut dyn FnMut(&[u8], &[u8]) -> bool) -> Result<()> {
+        let path = self.dir.join(name);
+        let record = files::read(&path, MAX_RECORD_BYTES)?.unwrap_or_default();
+        let mut parts = record.splitn(2, |byte| *byte == 0);
+        match (parts.next(), parts.next()) {
+            (Some(location), Some(text)) if self.path(location) == path && accept(location, text) => Ok(()),
+            _ => remove(&path),
+        }
+    }
+
+    /// Writes nothing if the record is already so.
+    pub fn save(&self, location: &[u8], text: &[u8]) -> Result<()> {
+        let (path, record) = (self.path(location), [location, text].join(&0));
+        if files::read(&path, MAX_RECORD_BYTES).is_ok_and(|found| found.as_ref() == Some(&record)) {
+            return Ok(());
+        }
+        files::create_dir_durable(&self.dir)?;
+        files::write_durable(&path, &record)
+    }
+
+    pub fn forget(&self, location: &[u8]) -> Result<()> {
+        remove(&self.path(location))
+    }
+
+    fn path(&self, location: &[u8]) -> PathBuf {
+        self.dir.join(sha256_hex(location))
+    }
+}
+
+fn remove(path: &Path) -> Result<()> {
+    match std::fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed.cannot("remove", path).and_then(|()| files::sync_parent(path)),
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::MetadataExt;
+
+    use super::*;
+
+    #[test]
+    fn keeps_what_is_accepted_and_writes_only_on_change() {
+        let dir = tempfile::tempdir().unwrap();
+        let records = LastGood { dir: dir.path().join("records") };
+        records.save(b"a", b"one\0two").unwrap();
+        let inode = || records.path(b"a").metadata().unwrap().ino();
+        let before = inode();
+        records.save(b"a", b"one\0two").unwrap();
+        assert_eq!(inode(), before);
+
+        records.save(b"unwanted", b"x").unwrap();
+        std::fs::write(records.path(b"damaged"), [0; 9]).unwrap();
+        std::fs::write(records.path(b"a").with_extension("tmp"), b"a\0half").unwrap();
+        records.restore(&mut |location, text| location == b"a" && text == b"one\0two").unwrap();
+        assert_eq!(files::list(&records.dir).unwrap(), [sha256_hex(b"a").as_str()]);
+    }
+}
