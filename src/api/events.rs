@@ -8,7 +8,7 @@ use std::time::Duration;
 use async_channel::{Receiver, Sender};
 use serde_json::{Value, json};
 
-use crate::model::Pod;
+use crate::model::{Object, Pod};
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::{printable, random_u64};
 
@@ -33,6 +33,10 @@ impl Subject {
     pub fn named(kind: &str, namespace: &str, name: &str) -> Self {
         let (uid, field_path) = Default::default();
         Self { kind: kind.into(), namespace: namespace.into(), name: name.into(), uid, field_path }
+    }
+
+    pub fn object(Object { kind, metadata, .. }: &Object) -> Self {
+        Self { uid: metadata.uid.clone(), ..Self::named(kind, &metadata.namespace, &metadata.name) }
     }
 
     /// `kubectl describe` looks for a node's events under its name in place of a uid.
@@ -83,6 +87,7 @@ struct Entry {
 pub struct Unsent {
     pub event: Value,
     pub stored: bool,
+    pub recorded: Uptime,
     id: u64,
     count: u32,
 }
@@ -162,7 +167,8 @@ impl Recorder {
     pub async fn unsent(&self) -> Unsent {
         loop {
             if let Some(entry) = self.0.ring.borrow().iter().find(|entry| entry.handled != entry.count) {
-                return Unsent { event: self.event(entry), stored: entry.stored, id: entry.id, count: entry.count };
+                let &Entry { stored, last_uptime: recorded, id, count, .. } = entry;
+return Unsent { event: self.event(entry), stored, recorded, id, count };
             }
             let _ = self.0.recorded.1.recv().await;
         }

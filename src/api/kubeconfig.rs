@@ -118,6 +118,12 @@ impl Cluster {
         Ok(Self { server, trust, server_name, proxy: proxy.unwrap_or_default(), entry })
     }
 
+    /// PEM, and empty if the kubeconfig names no authority.
+    pub fn authority(&self) -> Vec<u8> {
+        let encoded = self.entry["certificate-authority-data"].as_str().unwrap_or_default();
+        BASE64_STANDARD.decode(encoded).unwrap_or_default()
+    }
+
     /// A kubeconfig for this cluster whose user's certificate and key are in one file.
     pub fn kubeconfig_for(&self, pem: &Path) -> String {
         let pem = pem.to_string_lossy().into_owned();

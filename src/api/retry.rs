@@ -34,6 +34,10 @@ impl Retry {
         Timer::after(self.failed(to, failure)).await;
     }
 
+    pub fn is_failing(&self) -> bool {
+        self.failures > 0
+    }
+
     pub fn succeeded(&mut self, to: &str) {
         if !self.reported.is_empty() {
             log::info!("can {} again", printable(to));

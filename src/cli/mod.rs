@@ -4,6 +4,7 @@ mod client;
 mod events;
 mod exec;
 mod flags;
+mod join;
 mod logs;
 mod pods;
 mod table;

@@ -1,5 +1,6 @@
 //! The node: each pod's lifecycle, volumes, probes and status, and the link to a cluster.
 
+pub mod cluster;
 mod context;
 mod facts;
 mod handle;

@@ -1,0 +1,104 @@
+//! The part of `run` that joins a cluster.
+
+use std::path::PathBuf;
+use std::rc::Rc;
+
+use crate::api::Api;
+use crate::config::Source;
+use crate::model::{Taint, TaintEffect};
+use crate::net::Cidr;
+use crate::node::Node;
+use crate::node::cluster::{self, Credentials};
+use crate::server;
+use crate::sys::dirs::Dirs;
+use crate::sys::task::Task;
+use crate::sys::{Error, Result};
+
+pub struct ClusterFlags {
+    pub kubeconfig: Option<PathBuf>,
+    pub bootstrap_kubeconfig: Option<PathBuf>,
+    pub rotate_certificates: bool,
+    /// To register with.
+    pub taints: Vec<Taint>,
+    /// For as long as the cluster has allocated none.
+    pub fallback_pod_cidr: Cidr,
+    /// With no `client_ca`, the node's server trusts the kubeconfig's authority.
+    pub server: server::node::Settings,
+}
+
+impl Default for ClusterFlags {
+    fn default() -> Self {
+        Self {
+            kubeconfig: None,
+            bootstrap_kubeconfig: None,
+            rotate_certificates: true,
+            taints: Vec::new(),
+            fallback_pod_cidr: Cidr::default(),
+            server: server::node::Settings::default(),
+        }
+    }
+}
+
+/// Reads `KEY[=VALUE]:EFFECT`, separated by commas.
+pub fn parse_taints(list: &str) -> Result<Vec<Taint>> {
+    let parse = |text: &str| {
+        let (pair, effect) = text.rsplit_once(':')?;
+        let (key, value) = pair.split_once('=').unwrap_or((pair, ""));
+        let effect = TaintEffect::parse(effect).filter(|effect| *effect != TaintEffect::Any && !key.is_empty())?;
+        Some(Taint { key: key.into(), value: value.into(), effect, time_added: None })
+    };
+    let wrong = |text: &str| {
+        Error::new(format!("{text:?} is not a taint"))
+            .remedy("Write KEY[=VALUE]:EFFECT, with NoSchedule, PreferNoSchedule or NoExecute as the effect.")
+    };
+    list.split(',').filter(|text| !text.is_empty()).map(|text| parse(text).ok_or_else(|| wrong(text))).collect()
+}
+
+pub struct Link {
+    credentials: Credentials,
+    settings: cluster::Settings,
+    server: server::node::Settings,
+}
+
+/// `None` if the flags name no cluster. Reads files, and never waits for the network.
+pub fn connect(flags: &ClusterFlags, dirs: &Dirs, node_name: &str) -> Result<Option<Link>> {
+    let (kubeconfig, bootstrap) = (flags.kubeconfig.as_deref(), flags.bootstrap_kubeconfig.as_deref());
+    if kubeconfig.is_none() && bootstrap.is_none() {
+        return Ok(None);
+    }
+    let mut credentials = Credentials::open(kubeconfig, bootstrap, flags.rotate_certificates, dirs, node_name)?;
+    let (taints, fallback_pod_cidr, mut server) = (flags.taints.clone(), flags.fallback_pod_cidr, flags.server.clone());
+    if server.client_ca.is_empty() {
+        server.client_ca = std::mem::take(&mut credentials.authority);
+    }
+    Ok(Some(Link { credentials, settings: cluster::Settings { taints, fallback_pod_cidr, port: server.port }, server }))
+}
+
+impl Link {
+    pub fn api(&self) -> Rc<dyn Api> {
+        Rc::new(self.credentials.remote())
+    }
+
+    /// The node registers with the labels that its facts have now. Dropping the tasks leaves the cluster be.
+    pub fn start(self, node: Rc<Node>, source: Source) -> Result<Vec<Task>> {
+        let server = server::node::serve(node.clone(), self.api(), self.server)?;
+        let mut tasks = cluster::start(node, self.credentials, source, self.settings);
+        tasks.push(server);
+        Ok(tasks)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_taints() {
+        let taints = parse_taints("a.b/c=d:NoSchedule,e:NoExecute").unwrap();
+        let read = taints.iter().map(|taint| (taint.key.as_str(), taint.value.as_str(), taint.effect));
+        assert!(read.eq([("a.b/c", "d", TaintEffect::NoSchedule), ("e", "", TaintEffect::NoExecute)]));
+        for wrong in ["a", "a:", "a=b:Never", ":NoSchedule"] {
+            assert!(parse_taints(wrong).unwrap_err().to_string().contains("is not a taint"), "{wrong}");
+        }
+    }
+}

@@ -1,0 +1,286 @@
+//! The node's client certificate: asked for with a bootstrap token, renewed in good time, and asked for again
+//! if it has run out.
+
+use std::cell::Cell;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
+use serde_json::{Value, json};
+use smol::Timer;
+
+use crate::api::kubeconfig::{Kubeconfig, Text, User};
+use crate::api::x509::Summary;
+use crate::api::{self, Api, Failure, Feed, Remote, Reply, Retry, Selector, Update, jitter};
+use crate::net::tls::MAX_PEM_BYTES;
+use crate::sys::clock::{Timestamp, Uptime, timeout};
+use crate::sys::dirs::Dirs;
+use crate::sys::pool::DISK;
+use crate::sys::{Context, Error, Result, files, sha256_hex};
+
+const NODES_GROUP: &str = "system:nodes";
+/// The wall clock may be set at any time, so no wait that depends on it is longer.
+const RECHECK: Duration = Duration::from_secs(600);
+/// How long one attempt waits for approval. The next one takes up the same request.
+const APPROVAL_WAIT: Duration = Duration::from_secs(300);
+const AFTER_DENIAL: Duration = Duration::from_secs(300);
+/// Between two new certificates. It doubles while the server refuses each new one.
+const MIN_PAUSE: Duration = Duration::from_secs(2);
+
+pub struct Credentials {
+    remote: Remote,
+    /// The kubeconfig's, in PEM.
+    pub authority: Vec<u8>,
+    node_name: String,
+    bootstrap: Option<PathBuf>,
+    rotate: bool,
+    /// Holds the newest certificate and its key.
+    pem: PathBuf,
+    /// Where to write a kubeconfig, and what, once the first certificate has come.
+    unwritten: Cell<Option<(PathBuf, String)>>,
+    /// There is no certificate to start with.
+    lacking: bool,
+}
+
+impl Credentials {
+    /// Reads files, and nothing else. With no `kubeconfig`, bootstrapping keeps its own in the state folder.
+    pub fn open(
+        kubeconfig: Option<&Path>,
+        bootstrap: Option<&Path>,
+        rotate: bool,
+        dirs: &Dirs,
+        node_name: &str,
+    ) -> Result<Self> {
+        let pem = dirs.state.join("pki/client.pem");
+        let path = kubeconfig.map_or_else(|| dirs.state.join("pki/kubeconfig"), Path::to_owned);
+        let (config, unwritten) = match (Kubeconfig::load(&path)?, bootstrap) {
+            (Some(config), _) => (config, None),
+            (None, Some(bootstrap)) => {
+                let cluster = load_bootstrap(bootstrap)?.cluster;
+                let certificate = Some((Text::File(pem.clone()), Text::File(pem.clone())));
+                let unwritten = Some((path.clone(), cluster.kubeconfig_for(&pem)));
+                (Kubeconfig { cluster, user: User { certificate, ..User::default() } }, unwritten)
+            }
+            (None, None) => {
+                return Err(Error::new(format!("kubeconfig {} does not exist", path.display()))
+                    .remedy("Correct the path, or give --bootstrap-kubeconfig to have the file written."));
+            }
+        };
+        let (authority, remote) = (config.cluster.authority(), Remote::new(config));
+        remote.login().adopt(files::read(&pem, MAX_PEM_BYTES)?.unwrap_or_default());
+        let lacking = match remote.login().certificate() {
+            Err(error) if !bootstrap.is_some_and(Path::exists) => {
+                return Err(error.during(format!("kubeconfig {}", path.display())));
+            }
+            Err(_) => true,
+            Ok(found) => {
+                if let Some(name) = found.as_ref().and_then(node_named).filter(|name| *name != node_name && unwritten.is_none()) {
+                    let cause = format!("its certificate is for node {name:?}, and this node is {node_name:?}");
+                    return Err(Error::new(cause)
+                        .during(format!("kubeconfig {}", path.display()))
+                        .remedy(format!("Give --node-name {name}, or another kubeconfig.")));
+                }
+                unwritten.is_some()
+            }
+        };
+        let (node_name, bootstrap) = (node_name.into(), bootstrap.map(Path::to_owned));
+        Ok(Self { remote, authority, node_name, bootstrap, rotate, pem, unwritten: Cell::new(unwritten), lacking })
+    }
+
+    pub fn remote(&self) -> Remote {
+        self.remote.clone()
+    }
+
+    /// Completes when there are credentials worth trying.
+    pub(super) async fn obtain(&self) {
+        if self.lacking {
+            self.replace().await;
+        }
+    }
+
+    /// Never completes.
+    pub(super) async fn maintain(&self) {
+        let (mut pause, mut not_before) = (MIN_PAUSE, Uptime::default());
+        // Drawn once, since the earliest of many draws would bring a fleet back into step.
+        let share = jitter(Duration::from_secs(1), 700, 900);
+        loop {
+            let Some(held) = self.certificate().await else { return std::future::pending().await };
+            let due = renewal_time(&held, share).since(Timestamp::now()).max(not_before.since(Uptime::now()));
+            let left = held.not_after.since(Timestamp::now());
+            let may_renew = self.rotate || (left.is_zero() && self.bootstrap.is_some());
+            if may_renew && due.is_zero() {
+                pause = MIN_PAUSE;
+            } else {
+                let wait = if may_renew { due.min(RECHECK) } else { RECHECK };
+                if timeout(wait, self.remote.refusal()).await.is_none() || !self.is_refused().await {
+                    continue;
+                }
+                if self.bootstrap.is_none() {
+                    log::error!("{}", no_way_back(&held));
+                    Timer::after(RECHECK).await;
+                    continue;
+                }
+                pause = (pause * 2).min(RECHECK);
+            }
+            self.replace().await;
+            // The signer dates a certificate five minutes back, so a short-lived one is due as soon as it comes.
+            let left = self.certificate().await.map(|new| new.not_after.since(Timestamp::now()));
+            not_before = Uptime::now() + left.filter(|left| !left.is_zero()).map_or(RECHECK, |left| left / 2);
+            Timer::after(pause).await;
+        }
+    }
+
+    /// `None` unless the node logs in with a certificate that the cluster's signer would renew.
+    async fn certificate(&self) -> Option<Summary> {
+        let login = self.remote.login();
+        DISK.run(move || login.certificate()).await.ok().flatten().filter(|found| node_named(found).is_some())
+    }
+
+    /// Asks again, since a refusal may have been meant for an earlier certificate.
+    async fn is_refused(&self) -> bool {
+        let reply = self.remote.get(&api::NODES.named("", &self.node_name)).await;
+        reply.is_err_and(|failure| failure.code == Failure::UNAUTHORIZED)
+    }
+
+    /// Tries until there is a new certificate, be it one that someone else has put in place.
+    async fn replace(&self) {
+        let (to, mut retry, mut key) = ("get a client certificate", Retry::default(), None);
+        let old = self.certificate().await;
+        loop {
+            let Err(failure) = self.attempt(old.as_ref(), &mut key).await else { return retry.succeeded(to) };
+            retry.wait(to, &failure).await;
+            if !self.lacking && self.certificate().await != old {
+                return;
+            }
+        }
+    }
+
+    async fn attempt(&self, old: Option<&Summary>, key: &mut Option<KeyPair>) -> Reply<()> {
+        let unwritten = self.unwritten.take();
+        let old = old.filter(|_| unwritten.is_none());
+        self.unwritten.set(unwritten.clone());
+        let left = old.map_or(Duration::ZERO, |old| old.not_after.since(Timestamp::now()));
+        let usable = !left.is_zero() && !self.is_refused().await;
+        let (api, wait) = match (self.bootstrap.clone(), old) {
+            _ if usable => (self.remote.clone(), APPROVAL_WAIT.min(left)),
+            (Some(path), _) => (Remote::new(DISK.run(move || load_bootstrap(&path)).await?), APPROVAL_WAIT),
+            // Only the server knows whether it is the clock that is wrong.
+            (None, Some(old)) if self.is_refused().await => return Err(no_way_back(old).into()),
+            (None, _) => (self.remote.clone(), APPROVAL_WAIT),
+        };
+        let own_key = match key {
+            Some(key) => key,
+            None => key.insert(KeyPair::generate().map_err(cannot_sign)?),
+        };
+        let key_pem = own_key.serialize_pem();
+        let verdict = request(api, &signing_request(&self.node_name, own_key)?, wait).await?;
+        let chain = verdict.inspect_err(|_| *key = None)?;
+        let (login, pem) = (self.remote.login(), self.pem.clone());
+        let kept = DISK.run(move || {
+            let renewal = login.renewal(&chain, key_pem.as_bytes()).context(|| "the signer's answer")?;
+            write(&pem, &renewal)?;
+            unwritten.map(|(path, text)| write(&path, text.as_bytes())).transpose()?;
+            login.adopt(renewal);
+            login.certificate()
+        });
+        if let Some(new) = kept.await? {
+            log::info!("the node has a new client certificate, valid until {}", new.not_after);
+        }
+        self.unwritten.set(None);
+        if !usable {
+            // Ends the watches and connections of the refused certificate.
+            self.remote.disconnect();
+        }
+        Ok(())
+    }
+}
+
+fn load_bootstrap(path: &Path) -> Result<Kubeconfig> {
+    Kubeconfig::load(path)?.ok_or_else(|| {
+        Error::new(format!("bootstrap kubeconfig {} does not exist", path.display()))
+            .remedy("Put a kubeconfig with a bootstrap token there.")
+    })
+}
+
+fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+    path.parent().map(files::create_dir_durable).transpose()?;
+    files::write_durable(path, bytes)
+}
+
+fn node_named(certificate: &Summary) -> Option<&str> {
+    let is_node = certificate.organizations.iter().any(|group| group == NODES_GROUP);
+    certificate.common_name.strip_prefix("system:node:").filter(|_| is_node)
+}
+
+/// When `share` of a second has passed for each second of the certificate's life.
+fn renewal_time(certificate: &Summary, share: Duration) -> Timestamp {
+    let life = certificate.not_after.seconds - certificate.not_before.seconds;
+    Timestamp::from_seconds(certificate.not_before.seconds + life * i64::from(share.subsec_millis()) / 1000)
+}
+
+fn no_way_back(held: &Summary) -> Error {
+    let (until, now) = (held.not_after, Timestamp::now());
+    Error::new(format!("the API server refuses the node's certificate, which is valid until {until}; it is now {now}"))
+        .remedy("Replace the kubeconfig, or give --bootstrap-kubeconfig, and restart the agent.")
+}
+
+fn cannot_sign(error: rcgen::Error) -> Error {
+    Error::new(format!("cannot make a certificate request: {error}"))
+}
+
+/// Named after the key, so that a repeated attempt finds the request that is already waiting.
+fn signing_request(node_name: &str, key: &KeyPair) -> Result<Value> {
+    let mut params = CertificateParams::default();
+    params.distinguished_name = DistinguishedName::new();
+    params.distinguished_name.push(DnType::OrganizationName, NODES_GROUP);
+    params.distinguished_name.push(DnType::CommonName, format!("system:node:{node_name}"));
+    let pem = params.serialize_request(key).and_then(|request| request.pem()).map_err(cannot_sign)?;
+    Ok(json!({
+        "apiVersion": api::SIGNING_REQUESTS.api_version,
+        "kind": api::SIGNING_REQUESTS.kind,
+        "metadata": {"name": format!("node-csr-{:.20}", sha256_hex(key.public_key_raw()))},
+        "spec": {
+            "request": BASE64_STANDARD.encode(pem),
+            "signerName": "kubernetes.io/kube-apiserver-client-kubelet",
+            "usages": ["digital signature", "client auth"],
+        },
+    }))
+}
+
+/// The inner failure is the cluster's verdict on this request, which must not be made again.
+async fn request(api: Remote, request: &Value, wait: Duration) -> Reply<Reply<Vec<u8>>> {
+    let name = request["metadata"]["name"].as_str().unwrap_or_default();
+    match api.create(&api::SIGNING_REQUESTS.all(), request).await {
+        Ok(_) => log::info!("asked for a client certificate with CertificateSigningRequest {name}"),
+        Err(Failure { code: Failure::CONFLICT, .. }) => {}
+        Err(failure) => return Err(failure),
+    }
+    let selector = Selector::field("metadata.name", name);
+    let mut feed = Feed::new(std::rc::Rc::new(api), api::SIGNING_REQUESTS.all(), selector);
+    let verdict = async {
+        loop {
+            let found = match feed.next().await {
+                Update::Listed(mut found) => found.pop(),
+                Update::Put(found) => Some(found),
+                Update::Deleted(_) => None,
+            };
+            let Some(found) = found.map(|found| found.to_value()) else {
+                return Err(Failure::new(0, format!("request {name} was deleted")));
+            };
+            let mut conditions = found["status"]["conditions"].as_array().into_iter().flatten();
+            if let Some(refusal) = conditions.find(|found| found["type"] == "Denied" || found["type"] == "Failed") {
+                let message = format!("request {name} was marked {}: {}", refusal["type"], refusal["message"]);
+                return Err(Failure { retry_after: AFTER_DENIAL, ..Failure::new(0, message) });
+            }
+            if let Some(chain) = found["status"]["certificate"].as_str().filter(|chain| !chain.is_empty()) {
+                return Ok(BASE64_STANDARD.decode(chain).unwrap_or_default());
+            }
+        }
+    };
+    timeout(wait, verdict).await.ok_or_else(|| {
+        let remedy = format!("Approve it with `kubectl certificate approve {name}`.");
+        Error::new(format!("request {name} has not been signed")).remedy(remedy).into()
+    })
+}

@@ -1,0 +1,58 @@
+//! Renews the node's lease, on a thread that nothing else uses, and so finds out when the link has gone dead.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use serde_json::json;
+
+use super::Cluster;
+use crate::api::{Api, Failure, LEASES, Remote, Reply, Retry, jitter};
+use crate::model::Object;
+use crate::sys::clock::{Timestamp, timeout};
+
+const NAMESPACE: &str = "kube-node-lease";
+const DURATION_SECONDS: u32 = 40;
+/// Also how long one renewal may take.
+const INTERVAL: Duration = Duration::from_secs(10);
+
+pub async fn run(cluster: Rc<Cluster>, remote: Remote) {
+    cluster.registered().await;
+    let (mut held, mut retry) = (None, Retry::default());
+    loop {
+        let renewed = timeout(INTERVAL, renew(&cluster, &remote, held.take())).await;
+        match renewed.unwrap_or_else(|| Err(Failure::new(0, "the API server does not answer"))) {
+            Ok(lease) => {
+                held = Some(lease);
+                retry.succeeded("renew the lease");
+                smol::Timer::after(jitter(INTERVAL, 1000, 1040)).await;
+            }
+            Err(failure) => {
+                // Only at the start of an outage: later, a slow link may be carrying a list that needs its time.
+                if failure.code == 0 && !retry.is_failing() {
+                    remote.disconnect();
+                }
+                smol::Timer::after(retry.failed("renew the lease", &failure).min(INTERVAL)).await;
+            }
+        }
+    }
+}
+
+async fn renew(cluster: &Cluster, api: &dyn Api, held: Option<Object>) -> Reply<Object> {
+    let (name, at) = (cluster.name.as_str(), LEASES.named(NAMESPACE, &cluster.name));
+    let held = match held {
+        Some(lease) => Some(lease),
+        None => match api.get(&at).await {
+            Err(Failure { code: Failure::NOT_FOUND, .. }) => None,
+            found => Some(found?),
+        },
+    };
+    let now = Timestamp::now();
+    let renew_time = format!("{}.{:06}Z", now.to_string().trim_end_matches('Z'), now.nanos / 1000);
+    let new = || json!({"apiVersion": LEASES.api_version, "kind": "Lease", "metadata": {"name": name}});
+    let mut lease = held.as_ref().map_or_else(new, Object::to_value);
+    lease["spec"] = json!({"holderIdentity": name, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": renew_time});
+    if let Some(owner) = cluster.owner() {
+        lease["metadata"]["ownerReferences"] = vec![owner].into();
+    }
+    if held.is_some() { api.update(&at, &lease).await } else { api.create(&LEASES.within(NAMESPACE), &lease).await }
+}

@@ -1,0 +1,54 @@
+//! Carries out the writes that the ledger asks for: pod status, final deletions and mirrors.
+
+use std::rc::Rc;
+
+use serde_json::json;
+use smol::future::FutureExt;
+
+use super::ledger::{Action, Local, Write};
+use super::{Cluster, mirror, sleep_until};
+use crate::api::{Failure, PODS, Reply};
+use crate::model::Object;
+use crate::sys::clock::Uptime;
+use crate::sys::task::{Task, spawn};
+
+pub async fn run(cluster: Rc<Cluster>) {
+    let (changes, mut under_way) = (cluster.node.changes(), Vec::<Task>::new());
+    loop {
+        let registered = !cluster.uid.borrow().is_empty();
+        let (writes, next) = {
+            let local = Local { views: &cluster.node.pods(), seen_all: cluster.node.seen_all(), registered };
+            cluster.ledger.borrow_mut().review(&local, Uptime::now())
+        };
+        cluster.ledger_reviewed.raise();
+        under_way.retain(|task| !task.is_finished());
+        for write in writes {
+            let cluster = cluster.clone();
+            under_way.push(spawn(async move {
+                let reply = send(&cluster, &write).await;
+                cluster.ledger.borrow_mut().finished(write, reply, Uptime::now());
+                cluster.ledger_changed.raise();
+            }));
+        }
+        cluster.ledger_changed.wait().or(async { _ = changes.recv().await }).or(sleep_until(next)).await;
+    }
+}
+
+/// The uid keeps a write from reaching another pod that has since taken the name.
+async fn send(cluster: &Cluster, Write { at, uid, action, .. }: &Write) -> Reply<Option<Object>> {
+    match action {
+        Action::Status { patch, .. } => {
+            let mut body = json!({"metadata": {"uid": uid.as_str()}});
+            body["status"] = patch.clone();
+            cluster.api.patch(&at.clone().sub("status"), &body).await.map(Some)
+        }
+        Action::Delete => {
+            let options = json!({"gracePeriodSeconds": 0, "preconditions": {"uid": uid.as_str()}});
+            cluster.api.delete(at, &options).await.map(|()| None)
+        }
+        Action::Mirror(pod) => {
+            let owner = cluster.owner().ok_or_else(|| Failure::new(0, "the Node has been deleted"))?;
+            cluster.api.create(&PODS.within(&at.namespace), &mirror::of(pod, owner)).await.map(Some)
+        }
+    }
+}

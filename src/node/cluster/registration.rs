@@ -1,0 +1,164 @@
+//! Keeps the Node object in being and its status true, and the node's facts in step with it.
+
+use std::rc::Rc;
+use std::time::Duration;
+
+use async_channel::Sender;
+use serde_json::{Map, Value, json};
+use smol::future::FutureExt;
+
+use super::conditions::{Condition, Pressures, Readings};
+use super::subnet::Report;
+use super::{Cluster, Settings, Signal, node_status};
+use crate::api::events::Subject;
+use crate::api::{Failure, Feed, NODES, Reply, Retry, Selector, Update};
+use crate::model::{FromJson, Object, StringMap, ToJson};
+use crate::node::machine;
+use crate::sys::clock::{Timestamp, Uptime};
+use crate::sys::task::spawn;
+use crate::sys::tick::next_tick;
+
+/// The lease shows that the node is alive. This only keeps `lastHeartbeatTime` from misleading people.
+const HEARTBEAT: Duration = Duration::from_secs(300);
+/// Whoever keeps undoing the status gets an answer no more often than this.
+const MIN_INTERVAL: Duration = Duration::from_millis(200);
+
+struct Registration {
+    cluster: Rc<Cluster>,
+    settings: Settings,
+    /// The operator's, from before the Node's own replaced them among the facts.
+    labels: StringMap,
+    system_info: Value,
+    served: Option<Object>,
+    subnet: (Sender<Report>, Option<Report>),
+    last_write: Uptime,
+}
+
+pub async fn run(cluster: Rc<Cluster>, settings: Settings, subnet: Sender<Report>) {
+    let (news, latest) = async_channel::bounded(1);
+    let mut feed = Feed::new(cluster.api.clone(), NODES.all(), Selector::field("metadata.name", &cluster.name));
+    let woken = Rc::new(Signal::new());
+    let waker = woken.clone();
+    let _watching = spawn(async move {
+        loop {
+            let _ = news.force_send(match feed.next().await {
+                Update::Listed(mut nodes) => nodes.pop(),
+                Update::Put(node) => Some(node),
+                Update::Deleted(_) => None,
+            });
+            waker.raise();
+        }
+    });
+    let (node, changes) = (cluster.node.clone(), cluster.node.changes());
+    let (labels, system_info) = (node.facts().labels.clone(), machine::system_info());
+    let mut registration = Registration {
+        cluster,
+        settings,
+        labels,
+        system_info,
+        served: None,
+        subnet: (subnet, None),
+        last_write: Uptime::default(),
+    };
+    let (mut pressures, mut retry) = (Pressures::default(), Retry::default());
+    registration.observe(latest.recv().await.ok().flatten()).await;
+    loop {
+        if let Ok(served) = latest.try_recv() {
+            registration.observe(served).await;
+        }
+        let (disk, inodes) = machine::storage(&node.dirs().state);
+        let readings = Readings { memory: machine::memory(), disk, inodes, process_ids: machine::process_ids() };
+        let facts = node.facts();
+        match registration.reconcile(&pressures.observe(&readings, Uptime::now())).await {
+            Ok(written) => {
+                retry.succeeded("update the Node");
+                if let Some(written) = written {
+                    registration.observe(Some(written)).await;
+                    smol::Timer::after(MIN_INTERVAL).await;
+                    continue;
+                }
+            }
+            Err(failure) => {
+                retry.wait("update the Node", &failure).await;
+                continue;
+            }
+        }
+        let facts_change = async { while Rc::ptr_eq(&facts, &node.facts()) && changes.recv().await.is_ok() {} };
+        woken.wait().or(facts_change).or(async { _ = next_tick().await }).await;
+    }
+}
+
+impl Registration {
+    async fn observe(&mut self, served: Option<Object>) {
+        let cluster = &self.cluster;
+        let uid = served.as_ref().map(|node| node.metadata.uid.clone()).unwrap_or_default();
+        if cluster.uid.replace(uid) != *cluster.uid.borrow() {
+            cluster.ledger_changed.raise();
+        }
+        self.served = served;
+        let Some(served) = &self.served else { return };
+        let value = served.to_value();
+        cluster.node.update_facts(|facts| {
+            facts.labels = served.metadata.labels.clone();
+            facts.taints = Vec::read(&value["spec"]["taints"]).unwrap_or_default();
+            facts.capacity.other = node_status::extended_resources(&value["status"]);
+            facts.allocatable.other = facts.capacity.other.clone();
+        });
+        let report = Report::of(&value);
+        if self.subnet.1.replace(report) != Some(report) {
+            let _ = self.subnet.0.send(report).await;
+        }
+        if stale_labels(&cluster.name, &served.metadata.labels).is_empty() {
+            cluster.unregistered.close();
+        }
+    }
+
+    /// Makes at most one write, and gives its result.
+    async fn reconcile(&mut self, conditions: &[Condition]) -> Reply<Option<Object>> {
+        let Cluster { node, name, api, .. } = &*self.cluster;
+        let mut wanted = node_status::describe(&node.facts(), self.settings.port, &self.system_info);
+        let served = self.served.as_ref().map(Object::to_value).unwrap_or_default();
+        let heartbeat = node_status::heartbeat(conditions, &served["status"], Timestamp::now());
+        let news = conditions.iter().filter(|condition| node_status::is_news(condition, &served["status"]));
+        let written = if let Some(object) = &self.served {
+            let labels = stale_labels(name, &object.metadata.labels);
+            if !labels.is_empty() {
+                let patch = json!({"metadata": {"labels": Value::from(labels)}});
+                return api.patch(&NODES.named("", name), &patch).await.map(Some);
+            }
+            let mut changes = node_status::changes(&wanted, &served["status"]);
+            if changes.is_empty() && news.clone().next().is_none() && Uptime::now() < self.last_write + HEARTBEAT {
+                return Ok(None);
+            }
+            changes.insert("conditions".into(), heartbeat);
+            api.patch(&NODES.named("", name).sub("status"), &json!({"status": Value::from(changes)})).await?
+        } else {
+            wanted["conditions"] = heartbeat;
+            let mut object = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name.as_str()}});
+            object["metadata"]["labels"] = self.labels.to_value();
+            object["spec"]["taints"] = self.settings.taints.to_value();
+            object["status"] = wanted;
+            match api.create(&NODES.all(), &object).await {
+                Err(Failure { code: Failure::CONFLICT, .. }) => return api.get(&NODES.named("", name)).await.map(Some),
+                created => created.inspect(|_| log::info!("registered as node {name}"))?,
+            }
+        };
+        self.last_write = Uptime::now();
+        for Condition { event, .. } in news {
+            node.events().normal(&Subject::node(name), event, format!("Node {name} status is now: {event}"));
+        }
+        Ok(Some(written))
+    }
+}
+
+/// A Node that exists gets only the labels that describe the machine.
+fn stale_labels(name: &str, served: &StringMap) -> Map<String, Value> {
+    let mut stale = Map::new();
+    for (key, value) in machine::labels(name) {
+        // Volumes may be tied to a host name label that someone has changed on purpose.
+        if served.get(&key).is_none_or(|found| *found != value && !key.ends_with("/hostname")) {
+            stale.insert(key, value.into());
+        }
+    }
+    stale
+}
