@@ -168,7 +168,7 @@ impl Recorder {
         loop {
             if let Some(entry) = self.0.ring.borrow().iter().find(|entry| entry.handled != entry.count) {
                 let &Entry { stored, last_uptime: recorded, id, count, .. } = entry;
-return Unsent { event: self.event(entry), stored, recorded, id, count };
+                return Unsent { event: self.event(entry), stored, recorded, id, count };
             }
             let _ = self.0.recorded.1.recv().await;
         }

@@ -76,7 +76,9 @@ impl Credentials {
             }
             Err(_) => true,
             Ok(found) => {
-                if let Some(name) = found.as_ref().and_then(node_named).filter(|name| *name != node_name && unwritten.is_none()) {
+                if let Some(name) =
+                    found.as_ref().and_then(node_named).filter(|name| *name != node_name && unwritten.is_none())
+                {
                     let cause = format!("its certificate is for node {name:?}, and this node is {node_name:?}");
                     return Err(Error::new(cause)
                         .during(format!("kubeconfig {}", path.display()))

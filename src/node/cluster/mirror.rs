@@ -26,7 +26,10 @@ pub fn of(pod: &Pod, mut node: Value) -> Value {
 fn drop_references(spec: &mut Value) {
     let has = |value: &Value, fields: &[&str]| fields.iter().any(|field| !value[field].is_null());
 
-    remove(spec, &["serviceAccount", "serviceAccountName", "imagePullSecrets", "resourceClaims", "ephemeralContainers"]);
+    remove(
+        spec,
+        &["serviceAccount", "serviceAccountName", "imagePullSecrets", "resourceClaims", "ephemeralContainers"],
+    );
     let mut dropped = Vec::new();
     retain(spec.get_mut("volumes"), &mut |volume| {
         let sources = volume.get_mut("projected").and_then(|projected| projected.get_mut("sources"));

@@ -56,8 +56,7 @@ mod tests {
         let gate = json!({"type": "example.com/gate", "status": "True"});
         let ready = json!({"type": "Ready", "status": "True"});
         let unready = json!({"type": "Ready", "status": "False", "reason": "ContainersNotReady"});
-        let ready_patch =
-            json!({"type": "Ready", "status": "True", "reason": null, "lastProbeTime": null, "lastTransitionTime": null});
+        let ready_patch = json!({"type": "Ready", "status": "True", "reason": null, "lastProbeTime": null, "lastTransitionTime": null});
         for (served, own, want) in [
             (json!({"conditions": [gate, ready], "nominatedNodeName": "n"}), json!({"conditions": [ready]}), None),
             (json!({"qosClass": "Burstable"}), json!({"qosClass": "BestEffort"}), None),
@@ -66,7 +65,11 @@ mod tests {
                 json!({"conditions": [ready]}),
                 Some(json!({"conditions": [ready_patch]})),
             ),
-            (json!({"reason": "NodeLost"}), json!({"phase": "Running"}), Some(json!({"phase": "Running", "reason": null}))),
+            (
+                json!({"reason": "NodeLost"}),
+                json!({"phase": "Running"}),
+                Some(json!({"phase": "Running", "reason": null})),
+            ),
             (
                 json!({"podIPs": [{"ip": "10.0.0.1"}], "hostIPs": [{"ip": "10.0.0.3"}]}),
                 json!({"podIPs": [{"ip": "10.0.0.2"}]}),

@@ -27,7 +27,9 @@ const ALLOCATOR_WAIT: Duration = Duration::from_secs(3);
 pub enum Report {
     Allocated(Cidr),
     /// The control plane lifts a new Node's `not-ready` taint, which shows that its controllers are running.
-    Unallocated { noticed: bool },
+    Unallocated {
+        noticed: bool,
+    },
 }
 
 impl Report {
@@ -62,6 +64,7 @@ impl Subnet {
         let (sender, reports) = async_channel::bounded(1);
         let task = spawn(async move {
             let mut give_up = self.remembered.is_none().then(|| Uptime::now() + SERVER_WAIT);
+            let mut unallocated = false;
             loop {
                 let report = smol::future::or(async { Some(reports.recv().await) }, async {
                     sleep_until(give_up).await;
@@ -71,10 +74,12 @@ impl Subnet {
                     Some(Err(_)) => return,
                     Some(Ok(Report::Allocated(range))) => {
                         self.remember(Some(range)).await;
-                        give_up = None;
+                        (give_up, unallocated) = (None, false);
                         Some(range)
                     }
+                    Some(Ok(Report::Unallocated { .. })) if unallocated && give_up.is_none() => continue,
                     Some(Ok(Report::Unallocated { noticed })) => {
+                        unallocated = true;
                         self.remember(None).await;
                         give_up = Some(Uptime::now() + if noticed { ALLOCATOR_WAIT } else { CONTROLLER_WAIT });
                         None

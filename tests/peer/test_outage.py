@@ -1,0 +1,65 @@
+"""Pods outlast the API server, and the node catches up by itself."""
+
+import json
+
+from joining import Relay, await_renewal, kubeconfig, ready, running, static_pod, write_manifest
+from support import PKI, Node, Peer, lab, pod_manifest, wait_for
+
+SLEEP = "exec sleep 1000"
+
+
+def assert_untouched(peer: Peer, node: Node, name: str, container: str) -> None:
+    (status,) = ready(peer, f"pod/{name}")["status"]["containerStatuses"]
+    assert (status["containerID"], status["restartCount"], running(node)[name]) == (container, 0, container)
+
+
+def test_the_server_stops_and_returns(peer: Peer) -> None:
+    node = peer.start_node()
+    peer.run_pod("kept", SLEEP)
+    peer.run_pod("ending", "until [ -e /tmp/end ]; do sleep 0.2; done", restartPolicy="Never")
+    kept = running(node)["kept"]
+
+    lab("apiserver", "stop")
+    node.coracle("exec", "ending", "--namespace", peer.namespace, "--", "touch", "/tmp/end", check=False)
+    wait_for("the pod to end", lambda: running(node).keys() == {"kept"})
+    node.stop(keep_pods=True)
+    node.start(wait=False)
+    write_manifest(node, "static", static_pod(peer, "static"))
+    static = wait_for("a static pod to start with no server", lambda: running(node)["static-coracle"])
+
+    lab("apiserver", "start")
+    wait_for("what happened meanwhile", lambda: peer.get("pod/ending")["status"]["phase"] == "Succeeded")
+    peer.run_pod("later", SLEEP)
+    assert_untouched(peer, node, "kept", kept)
+    assert_untouched(peer, node, "static-coracle", static)
+
+    lab("apiserver", "stop")
+    lab("apiserver", "start")
+    peer.kubectl("delete", "pod/later")
+    await_renewal(peer)
+    assert_untouched(peer, node, "kept", kept)
+    pods = json.loads(node.coracle("pods", "-o", "json").stdout)["items"]
+    assert sorted(pod["metadata"]["name"] for pod in pods) == ["ending", "kept", "static-coracle"]
+
+
+def test_the_link_dies_without_a_reset(peer: Peer) -> None:
+    relay = Relay()
+    lab("kubeconfig", "coracle")
+    user = {"client-certificate": str(PKI / "node-coracle.crt"), "client-key": str(PKI / "node-coracle.key")}
+    config = kubeconfig(peer.tmp / "relayed", user, {"server": f"https://{relay.address}"})
+    node = peer.start_node(f"--kubeconfig={config}")
+    for name in ("kept", "deleted"):
+        peer.run_pod(name, SLEEP)
+    containers = running(node)
+
+    relay.go_silent()
+    peer.kubectl("delete", "pod/deleted", "--force")
+    peer.apply(pod_manifest("added", SLEEP, nodeName=node.name))
+    wait_for("the node to notice", lambda: "cannot renew the lease" in node.log())
+    assert running(node) == containers
+
+    relay.resume()
+    ready(peer, "pod/added")
+    wait_for("the deleted pod to stop", lambda: running(node).keys() == {"kept", "added"})
+    wait_for("the lease", lambda: "can renew the lease again" in node.log())
+    assert_untouched(peer, node, "kept", containers["kept"])
