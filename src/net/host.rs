@@ -1,23 +1,126 @@
 //! The machine's own address.
 
 use std::net::IpAddr;
+use std::os::fd::{AsFd, BorrowedFd};
 
-use crate::sys::Result;
+use rustix::net::netlink::SocketAddrNetlink;
+use smol::Async;
 
+use super::links::{Address, DefaultRoute, LOOPBACK, Link, default_route};
+use super::netlink::Socket;
+use crate::sys::{Context, Result};
+
+/// Links that lead to containers and virtual machines, not to the outside.
+const INWARD: [&str; 9] = ["coracle", "veth", "docker", "br-", "cni", "flannel", "podman", "virbr", "lxcbr"];
+// `RTMGRP_*`: changes of addresses and of routes.
+const IPV4_CHANGES: u32 = 0x10 | 0x40;
+const IPV6_CHANGES: u32 = 0x100 | 0x400;
+
+/// That of the default route, or else of the first outward link. IPv4 is preferred.
 pub fn node_address() -> Option<IpAddr> {
-    None
+    let ask = |socket: Socket| Ok(choose(&socket.links()?, &socket.addresses()?, &socket.default_routes()?));
+    Socket::route().and_then(ask).inspect_err(|error| log::warn!("cannot find the node's address: {error}")).ok()?
 }
 
-pub struct AddressChanges;
+fn choose(links: &[Link], addresses: &[Address], routes: &[DefaultRoute]) -> Option<IpAddr> {
+    let rank = |address: &Address| {
+        let link = links.iter().find(|link| link.index == address.link && link.up)?;
+        let link_local = matches!(address.ip, IpAddr::V4(ip) if ip.is_link_local());
+        let own = routes.iter().filter(|route| route.link == link.index && route.ipv4 == address.ip.is_ipv4());
+        let route = own.map(|route| (route.rank, route.source != Some(address.ip))).min();
+        let inward = link.index == LOOPBACK || INWARD.iter().any(|prefix| link.name.starts_with(prefix));
+        (address.public && !link_local && (route.is_some() || !inward)).then_some((
+            address.ip.is_ipv6(),
+            route.is_none(),
+            route,
+        ))
+    };
+    let ranked = addresses.iter().filter_map(|address| Some((rank(address)?, address.ip)));
+    ranked.min_by_key(|(rank, _)| *rank).map(|(_, ip)| ip)
+}
+
+pub struct AddressChanges(Async<Socket>);
+
+impl AsFd for Socket {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
 
 /// Subscribe first, then read `node_address`, so that no change is missed.
 pub fn address_changes() -> Result<AddressChanges> {
-    Ok(AddressChanges)
+    let subscribe = || {
+        let changes = AddressChanges(Async::new_nonblocking(Socket::route()?)?);
+        changes.tune().map(|()| changes)
+    };
+    subscribe().context(|| "cannot follow the node's address")
 }
 
 impl AddressChanges {
     /// Completes when `node_address` may have changed.
     pub async fn next(&self) {
-        std::future::pending().await
+        loop {
+            let mut changed = false;
+            let drained = self.0.get_ref().drain(&mut |kind, _, body| {
+                changed |= matches!(kind, libc::RTM_NEWADDR | libc::RTM_DELADDR) || default_route(body).is_some();
+            });
+            if changed || drained == Err(rustix::io::Errno::NOBUFS) {
+                let _ = self.tune();
+                return;
+            }
+            if self.0.readable().await.is_err() {
+                return std::future::pending().await;
+            }
+        }
+    }
+
+    /// Routers renew IPv6 addresses every few seconds, so hear of them only while there is no IPv4 one.
+    fn tune(&self) -> Result<()> {
+        let listen = |groups| {
+            let port = SocketAddrNetlink::try_from(rustix::net::getsockname(&self.0)?)?.pid();
+            rustix::net::bind(&self.0, &SocketAddrNetlink::new(port, groups))
+        };
+        listen(IPV4_CHANGES | IPV6_CHANGES)?;
+        if node_address().is_some_and(|ip| ip.is_ipv4()) {
+            listen(IPV4_CHANGES)?;
+        }
+        Ok(())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+    use crate::net::http::testing::isolate_network;
+    use crate::net::testing::ip;
+    use crate::sys::clock::timeout;
+
+    #[test]
+    fn follows_the_best_address_as_the_network_comes_up() {
+        isolate_network();
+        ip("link add wlan0 up type veth peer name docker0");
+        ip("link add eth0 up type veth peer name eth1");
+        ip("link set docker0 up");
+        ip("link set eth1 up");
+        let changes = address_changes().unwrap();
+        for (command, want) in [
+            ("address add 172.17.0.1/16 dev docker0", None),
+            ("address add 169.254.3.4/16 dev eth0", None),
+            ("address add fd00::5/64 dev eth0 nodad", Some("fd00::5")),
+            ("address add 192.168.1.5/24 dev wlan0", Some("192.168.1.5")),
+            ("address add 192.168.2.5/24 dev eth0", Some("192.168.1.5")),
+            ("route add default via 192.168.2.1 metric 600", Some("192.168.2.5")),
+            ("route add default via 192.168.1.1 metric 100", Some("192.168.1.5")),
+            ("address add 192.168.3.5/24 dev eth0", Some("192.168.1.5")),
+            ("route add default via 192.168.2.1 src 192.168.3.5 metric 50", Some("192.168.3.5")),
+            ("address flush dev eth0", Some("192.168.1.5")),
+            ("address flush dev wlan0", None),
+        ] {
+            ip(command);
+            smol::future::block_on(timeout(Duration::from_secs(30), changes.next())).expect(command);
+            assert_eq!(node_address().map(|ip| ip.to_string()).as_deref(), want, "{command}");
+        }
     }
 }

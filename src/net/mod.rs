@@ -1,8 +1,14 @@
 //! The node's network: the pods' bridge, nftables rules and the HTTP client. It knows nothing of Kubernetes objects.
 
 mod cidr;
+mod conntrack;
 mod host;
+mod links;
+mod netlink;
+mod nftables;
 mod pods;
+#[cfg(test)]
+mod testing;
 
 pub use cidr::Cidr;
 pub use host::{AddressChanges, address_changes, node_address};

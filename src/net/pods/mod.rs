@@ -1,0 +1,375 @@
+//! Gives pods their addresses on the node's bridge, a way out, and their host ports.
+
+mod leases;
+mod rules;
+#[cfg(test)]
+mod tests;
+
+use std::fs::File;
+use std::net::{IpAddr, Ipv4Addr};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use rustix::io::Errno;
+use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
+
+use self::leases::{Lease, Leases, Subnet, link_number};
+use super::links::{LOOPBACK, Peer};
+use super::netlink::{Request, Socket};
+use super::{Cidr, conntrack, nftables};
+use crate::sys::dirs::Dirs;
+use crate::sys::pool::spawn_thread;
+use crate::sys::{Context, Error, Result, files};
+
+const POD_LINK: &str = "eth0";
+
+/// With IP's protocol numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Protocol {
+    #[default]
+    Tcp = 6,
+    Udp = 17,
+    Sctp = 132,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct HostPort {
+    pub protocol: Protocol,
+    /// `None` or `0.0.0.0` for every address of the node.
+    pub host_ip: Option<IpAddr>,
+    pub host_port: u16,
+    pub container_port: u16,
+}
+
+impl HostPort {
+    fn clashes_with(&self, other: &Self) -> bool {
+        (self.protocol, self.host_port) == (other.protocol, other.host_port)
+            && self.host_ip.zip(other.host_ip).is_none_or(|(own, other)| own == other)
+    }
+}
+
+/// What marks the links and rules of one node, among several on a machine.
+struct Names {
+    id: u32,
+    bridge: String,
+    table: String,
+    records: PathBuf,
+}
+
+impl Names {
+    fn new(dirs: &Dirs) -> Self {
+        let id = u32::from_str_radix(&dirs.id, 16).unwrap_or_default();
+        Self {
+            id,
+            bridge: format!("coracle{id:08x}"),
+            table: format!("coracle-{id:08x}"),
+            records: dirs.run.join("net"),
+        }
+    }
+
+    /// Network managers know to leave `veth*` alone. A name has 15 characters at most.
+    fn veth(&self, ip: Ipv4Addr) -> String {
+        format!("veth{:07x}{:04x}", self.id >> 4, link_number(ip))
+    }
+
+    /// The link group of the bridge and its ports: positive, and far from the numbers that people choose.
+    fn group(&self) -> u32 {
+        self.id >> 2 | 1 << 30
+    }
+}
+
+/// Locally administered, and the same each time, so that no neighbour's ARP cache goes stale.
+fn mac(kind: u8, number: u32) -> [u8; 6] {
+    let [a, b, c, d] = number.to_be_bytes();
+    [0x0a, kind, a, b, c, d]
+}
+
+pub struct PodNetwork {
+    names: Names,
+    subnet: Mutex<Cidr>,
+    /// Held for what pods share, but not while one pod's link is made or deleted.
+    shared: Mutex<Option<Shared>>,
+}
+
+struct Shared {
+    leases: Leases,
+    /// Kept open, because closing it after a change waits for the kernel to free the old rules.
+    netfilter: Option<Socket>,
+    /// The bridge's index and subnets, as they were last set up.
+    bridge: Option<(u32, Vec<Subnet>)>,
+    table: Vec<nftables::Chain>,
+    warned: bool,
+}
+
+impl PodNetwork {
+    /// Touches nothing until a pod needs it. `Cidr::default()` is the usual subnet.
+    pub fn new(dirs: &Dirs, subnet: Cidr) -> Self {
+        Self { names: Names::new(dirs), subnet: Mutex::new(subnet), shared: Mutex::new(None) }
+    }
+
+    /// For pods attached from now on; the others keep their addresses. Does no I/O and never waits.
+    pub fn set_subnet(&self, subnet: Cidr) {
+        *lock(&self.subnet) = subnet;
+    }
+
+    /// Sets up `lo`, `eth0` and the default route in `netns`, or mends them. After an error, try again or `detach`.
+    pub fn attach(&self, pod_key: &str, netns: &Path, host_ports: &[HostPort]) -> Result<IpAddr> {
+        let ports = normalise(host_ports)?;
+        let namespace = File::open(netns).cannot("open", netns)?;
+        let (host, pod) = (Socket::route()?, socket_in(&namespace).cannot("enter", netns)?);
+        let subnet = *lock(&self.subnet);
+        let (lease, bridge) = self.with_shared(|shared| {
+            let lease = shared.leases.take(pod_key, subnet)?;
+            Ok((lease, shared.set_up_bridge(&self.names, &host)?))
+        })?;
+
+        let veth = self.names.veth(lease.ip);
+        let mut link = pod.link_index(POD_LINK)?;
+        if link.is_none() {
+            let peer = Peer { name: POD_LINK, mac: mac(0x58, lease.ip.to_bits()), namespace: namespace.as_fd() };
+            // One of this name may linger, with its far end in a namespace that is on its way out.
+            let made = host.execute(Request::default().delete_link(&veth).add_veth(&veth, self.names.group(), &peer));
+            made.map_err(|error| needs_module(error, "veth"))?;
+            disable_ipv6(&veth);
+            link = pod.link_index(POD_LINK)?;
+        }
+        let link = link.ok_or_else(|| Error::new("the pod's link vanished as soon as it was made"))?;
+        host.execute(Request::default().join_bridge(&veth, bridge, !ports.is_empty()))?;
+        let mut request = Request::default();
+        request.set_up(LOOPBACK).set_up(link).add_address(link, lease.ip, lease.subnet.prefix);
+        pod.execute(request.add_default_route(link, lease.subnet.gateway()))?;
+
+        self.with_shared(|shared| shared.open_ports(&self.names, &host, &lease, ports))?;
+        Ok(lease.ip.into())
+    }
+
+    /// Closes the pod's host ports, deletes its link and frees its address.
+    pub fn detach(&self, pod_key: &str) -> Result<()> {
+        let Some(ip) = self.with_shared(|shared| shared.close_ports(&self.names, pod_key))? else { return Ok(()) };
+        let host = Socket::route()?;
+        host.execute(Request::default().delete_link(&self.names.veth(ip)))?;
+        self.with_shared(|shared| {
+            let subnets = shared.leases.subnets();
+            shared.leases.release(pod_key)?;
+            // The last pod of an old subnet takes the subnet along. An idle bridge stays as it is for the next pod.
+            if !shared.leases.all.is_empty() && shared.leases.subnets().len() != subnets.len() {
+                shared.set_up_bridge(&self.names, &host)?;
+                shared.try_rules(&self.names);
+            }
+            Ok(())
+        })
+    }
+
+    fn with_shared<T>(&self, work: impl FnOnce(&mut Shared) -> Result<T>) -> Result<T> {
+        let mut guard = lock(&self.shared);
+        work(match &mut *guard {
+            Some(shared) => shared,
+            none => {
+                let leases = Leases::load(&self.names.records)?;
+                none.insert(Shared { leases, netfilter: None, bridge: None, table: Vec::new(), warned: false })
+            }
+        })
+    }
+}
+
+impl Shared {
+    /// Makes or mends the bridge, with a gateway in each subnet that has pods. Returns its index.
+    fn set_up_bridge(&mut self, names: &Names, host: &Socket) -> Result<u32> {
+        let mut index = host.link_index(&names.bridge)?;
+        if index.is_none() {
+            let made = host.execute(Request::default().add_bridge(&names.bridge, mac(0x59, names.id), names.group()));
+            made.map_err(|error| needs_module(error, "bridge"))?;
+            index = host.link_index(&names.bridge)?;
+        }
+        let index = index.ok_or_else(|| Error::new("the bridge vanished as soon as it was made"))?;
+        let (mut request, subnets) = (Request::default(), self.leases.subnets());
+        if self.bridge.as_ref().is_none_or(|(known, with)| *known != index || *with != subnets) {
+            // Otherwise a pod could pose as the node's IPv6 router.
+            disable_ipv6(&names.bridge);
+            if let Err(error) = set_sysctl("ipv4/ip_forward", true) {
+                log::warn!("pods cannot reach beyond this machine: {error}");
+            }
+            // A new bridge has lost the sysctl that goes with the table.
+            self.table.clear();
+            for address in host.addresses()?.iter().filter(|address| address.link == index) {
+                let IpAddr::V4(ip) = address.ip else { continue };
+                if !subnets.iter().any(|subnet| (subnet.gateway(), subnet.prefix) == (ip, address.prefix)) {
+                    request.delete_address(index, ip, address.prefix);
+                }
+            }
+            // The ports of a bridge that someone deleted are still there. A lease may have no link yet.
+            for lease in self.leases.all.iter().filter(|_| self.bridge.as_ref().is_some_and(|known| known.0 != index)) {
+                let _ =
+                    host.execute(Request::default().join_bridge(&names.veth(lease.ip), index, !lease.ports.is_empty()));
+            }
+        }
+        for subnet in &subnets {
+            request.add_address(index, subnet.gateway(), subnet.prefix);
+        }
+        host.execute(request.set_up(index))?;
+        self.bridge = Some((index, subnets));
+        Ok(index)
+    }
+
+    fn open_ports(&mut self, names: &Names, host: &Socket, lease: &Lease, ports: Vec<HostPort>) -> Result<()> {
+        let mut taken = self.leases.all.iter().filter(|other| other.key != lease.key).flat_map(|other| &other.ports);
+        if let Some(port) = taken.find(|port| ports.iter().any(|own| own.clashes_with(port))) {
+            return Err(Error::new(format!("host port {} is held by another pod", port.host_port))
+                .remedy("Remove that pod, or choose another hostPort."));
+        }
+        if ports != lease.ports {
+            self.leases.put(Lease { ports: ports.clone(), ..lease.clone() })?;
+        }
+        if ports.is_empty() {
+            self.try_rules(names);
+            return Ok(());
+        }
+        if let Err(error) = self.apply_rules(names) {
+            // Ports that the kernel refuses must not fail the table for the other pods.
+            self.leases.put(lease.clone())?;
+            return Err(error.during("cannot open the host ports"));
+        }
+        if ports.iter().any(|port| port.protocol == Protocol::Udp) {
+            let own = host.addresses()?;
+            let is_own = |ip: Ipv4Addr| ip.is_loopback() || own.iter().any(|address| address.ip == ip);
+            self.forget_flows(&ports, &|flow| flow.delivered_to != lease.ip && is_own(*flow.sent_to.ip()));
+        }
+        Ok(())
+    }
+
+    /// Returns the pod's address, if it has one.
+    fn close_ports(&mut self, names: &Names, key: &str) -> Result<Option<Ipv4Addr>> {
+        let Some(lease) = self.leases.get(key).cloned() else { return Ok(None) };
+        if !lease.ports.is_empty() {
+            // The record keeps the ports until the rules are gone, so that a retry or a restart finishes the job.
+            self.set_ports(key, Vec::new());
+            if let Err(error) = self.apply_rules(names) {
+                self.set_ports(key, lease.ports);
+                return Err(error.during("cannot close the host ports"));
+            }
+            self.forget_flows(&lease.ports, &|flow| flow.delivered_to == lease.ip);
+        }
+        Ok(Some(lease.ip))
+    }
+
+    fn set_ports(&mut self, key: &str, ports: Vec<HostPort>) {
+        if let Some(lease) = self.leases.all.iter_mut().find(|lease| lease.key == key) {
+            lease.ports = ports;
+        }
+    }
+
+    /// For pods with no host ports, which can run without the rules.
+    fn try_rules(&mut self, names: &Names) {
+        let failure = self.apply_rules(names).err();
+        if let Some(error) = failure.as_ref().filter(|_| !self.warned) {
+            log::warn!("pods cannot reach beyond this machine: {error}");
+        }
+        self.warned = failure.is_some();
+    }
+
+    fn apply_rules(&mut self, names: &Names) -> Result<()> {
+        let table = rules::table(&names.bridge, &self.leases.subnets(), &self.leases.all);
+        let has_ports = self.leases.all.iter().any(|lease| !lease.ports.is_empty());
+        let lacking = |error: Error| {
+            error
+                .remedy("Load the kernel modules nf_tables, nft_chain_nat, nft_nat, nft_masq, nft_ct and nft_fib_ipv4.")
+        };
+        let socket = match &mut self.netfilter {
+            Some(socket) => socket,
+            none => none.insert(Socket::netfilter().map_err(lacking)?),
+        };
+        // A firewall's reload may have flushed it.
+        if table == self.table && nftables::exists(socket, &names.table)? {
+            return Ok(());
+        }
+        // The sysctl is never on without the table's guard.
+        let localnet = format!("ipv4/conf/{}/route_localnet", names.bridge);
+        if !has_ports {
+            let _ = set_sysctl(&localnet, false);
+        }
+        nftables::replace(socket, &names.table, &table).map_err(lacking)?;
+        if has_ports && let Err(error) = set_sysctl(&localnet, true) {
+            log::warn!("host ports do not answer at 127.0.0.1: {error}");
+        }
+        self.table = table;
+        Ok(())
+    }
+
+    fn forget_flows(&self, ports: &[HostPort], is_stale: &dyn Fn(&conntrack::Flow) -> bool) {
+        let udp = || ports.iter().filter(|port| port.protocol == Protocol::Udp);
+        let Some(socket) = self.netfilter.as_ref().filter(|_| udp().next().is_some()) else { return };
+        let forgotten = conntrack::forget_udp(socket, &|flow| {
+            let (ip, number) = (*flow.sent_to.ip(), flow.sent_to.port());
+            udp().any(|port| port.host_port == number && port.host_ip.is_none_or(|own| own == ip)) && is_stale(flow)
+        });
+        if let Err(error) = forgotten {
+            let error = error.remedy("Load the kernel module nf_conntrack_netlink.");
+            log::warn!("a steady sender to a UDP host port may not reach its new pod: {error}");
+        }
+    }
+}
+
+/// Removes this node's links, rules and records.
+pub fn reset(dirs: &Dirs) -> Result<()> {
+    let names = Names::new(dirs);
+    Socket::route()?.execute(Request::default().delete_group(names.group()))?;
+    // A kernel that cannot answer has no table of ours.
+    if let Ok(socket) = Socket::netfilter()
+        && nftables::exists(&socket, &names.table).unwrap_or(false)
+    {
+        nftables::replace(&socket, &names.table, &[])?;
+    }
+    if names.records.exists() {
+        std::fs::remove_dir_all(&names.records).cannot("remove", &names.records)
+    } else {
+        Ok(())
+    }
+}
+
+fn normalise(ports: &[HostPort]) -> Result<Vec<HostPort>> {
+    let one = |port: &HostPort| match port.host_ip.map(|ip| ip.to_canonical()).filter(|ip| !ip.is_unspecified()) {
+        Some(IpAddr::V6(ip)) => {
+            Err(Error::new(format!("cannot open host port {} on {ip}: pods have IPv4 only", port.host_port))
+                .remedy("Remove the hostIP, or use hostNetwork."))
+        }
+        host_ip => Ok(HostPort { host_ip, ..*port }),
+    };
+    ports.iter().map(one).collect()
+}
+
+/// Opened on a thread that then ends, so that no thread can be left behind in the namespace.
+fn socket_in(namespace: &File) -> Result<Socket> {
+    let (namespace, (done, result)) = (namespace.try_clone()?, async_channel::bounded(1));
+    let open = move || {
+        let entered = move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network));
+        drop(done.try_send(entered.map_err(Error::from).and_then(|()| Socket::route())));
+    };
+    let _ = spawn_thread("netns", Box::new(open))?.join();
+    result.try_recv().unwrap_or_else(|_| Err(Error::new("a worker thread ended without an answer")))
+}
+
+fn needs_module(error: Error, module: &str) -> Error {
+    if error.errno() == Some(Errno::OPNOTSUPP) {
+        return error.remedy(format!("Load the kernel module {module}, or give the pod hostNetwork: true."));
+    }
+    error
+}
+
+/// The kernel may have no IPv6 to disable.
+fn disable_ipv6(link: &str) {
+    let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{link}/disable_ipv6"), "1");
+}
+
+/// Writes only on change: `/proc/sys` may be read-only, and writing `ip_forward` resets other settings.
+fn set_sysctl(name: &str, on: bool) -> Result<()> {
+    let (path, value) = (Path::new("/proc/sys/net").join(name), if on { b"1\n" } else { b"0\n" });
+    if files::read(&path, 16)?.is_some_and(|found| found == value) {
+        return Ok(());
+    }
+    std::fs::write(&path, value).cannot("write", &path)
+}
+
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}

@@ -1,0 +1,294 @@
+use std::net::{SocketAddr, TcpListener, TcpStream, UdpSocket};
+use std::time::Duration;
+
+use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
+
+use super::*;
+use crate::net::http::testing::isolate_network;
+use crate::net::testing::{Namespace, ip, run};
+
+const PATIENCE: Duration = Duration::from_secs(30);
+const NODE: &str = "192.168.7.1";
+const NEIGHBOUR: &str = "192.168.7.2";
+const GATEWAY: &str = "10.244.0.1";
+
+/// This thread is the node. It has a neighbour on its LAN, and no default route.
+struct Rig {
+    dirs: Dirs,
+    network: PodNetwork,
+    neighbour: Namespace,
+    _state: tempfile::TempDir,
+}
+
+impl Rig {
+    fn new() -> Self {
+        isolate_network();
+        set_sysctl("ipv4/ip_forward", false).unwrap();
+        let (state, neighbour) = (tempfile::tempdir().unwrap(), Namespace::new());
+        ip(&format!("link add lan up type veth peer name lan netns {}", neighbour.path().display()));
+        ip(&format!("address add {NODE}/24 dev lan"));
+        neighbour.enter(|| [ip(&format!("address add {NEIGHBOUR}/24 dev lan")), ip("link set lan up")]);
+        let dirs = Dirs::locate(Some(state.path().into())).unwrap();
+        Self { network: PodNetwork::new(&dirs, Cidr::default()), dirs, neighbour, _state: state }
+    }
+
+    fn pod(&self, key: &str, ports: &[HostPort]) -> (Namespace, String) {
+        let namespace = Namespace::new();
+        let address = self.network.attach(key, &namespace.path(), ports).unwrap();
+        (namespace, address.to_string())
+    }
+
+    fn restart(&mut self) {
+        self.network = PodNetwork::new(&self.dirs, Cidr::default());
+    }
+
+    fn localnet(&self) -> String {
+        let bridge = &self.network.names.bridge;
+        std::fs::read_to_string(format!("/proc/sys/net/ipv4/conf/{bridge}/route_localnet")).unwrap()
+    }
+}
+
+fn port(protocol: Protocol, host_ip: &str, host_port: u16) -> HostPort {
+    HostPort { protocol, host_ip: host_ip.parse().ok(), host_port, container_port: 80 }
+}
+
+fn listen() -> TcpListener {
+    TcpListener::bind("0.0.0.0:80").unwrap()
+}
+
+fn connect(host: &str, port: u16) -> std::io::Result<TcpStream> {
+    TcpStream::connect_timeout(&SocketAddr::new(host.parse().unwrap(), port), PATIENCE)
+}
+
+/// Connects, and says whom the server takes the client for.
+fn seen_as(server: &TcpListener, host: &str, port: u16) -> String {
+    let _client = connect(host, port).unwrap_or_else(|error| panic!("{host}:{port}: {error}"));
+    server.accept().unwrap().1.ip().to_string()
+}
+
+fn is_refused(host: &str, port: u16) -> bool {
+    connect(host, port).is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
+}
+
+fn udp(address: &str) -> UdpSocket {
+    let socket = UdpSocket::bind(address).unwrap();
+    socket.set_read_timeout(Some(PATIENCE)).unwrap();
+    socket
+}
+
+fn receive(socket: &UdpSocket) -> String {
+    let mut buffer = [0; 64];
+    let length = socket.recv(&mut buffer).unwrap();
+    String::from_utf8_lossy(&buffer[..length]).into()
+}
+
+fn link_names() -> Vec<String> {
+    Socket::route().unwrap().links().unwrap().into_iter().map(|link| link.name).collect()
+}
+
+#[test]
+fn pods_reach_each_other_and_the_node_as_themselves_and_the_lan_as_the_node() {
+    let rig = Rig::new();
+    rig.network.detach("unknown").unwrap();
+    assert_eq!(link_names(), ["lo", "lan"], "nothing is made until a pod needs it");
+    let ((a, a_ip), (b, b_ip)) = (rig.pod("a", &[]), rig.pod("b", &[]));
+    assert_eq!([&a_ip, &b_ip], ["10.244.0.2", "10.244.0.3"]);
+
+    let (in_b, on_node, on_lan) = (b.enter(listen), listen(), rig.neighbour.enter(listen));
+    assert_eq!(a.enter(|| seen_as(&in_b, &b_ip, 80)), a_ip);
+    assert_eq!(a.enter(|| seen_as(&on_node, NODE, 80)), a_ip);
+    assert_eq!(a.enter(|| seen_as(&on_lan, NEIGHBOUR, 80)), NODE);
+    assert_eq!(b.enter(|| seen_as(&in_b, "127.0.0.1", 80)), "127.0.0.1");
+    assert_eq!(seen_as(&in_b, &b_ip, 80), GATEWAY);
+    assert_eq!(rig.localnet(), "0\n");
+
+    let bridge_mac = || ip(&format!("-brief link show {}", rig.network.names.bridge));
+    let before = bridge_mac();
+    rig.network.detach("a").unwrap();
+    assert_eq!(a.enter(link_names), ["lo"]);
+    assert_eq!(bridge_mac(), before);
+    assert_eq!(rig.pod("c", &[]).1, "10.244.0.4");
+}
+
+#[test]
+fn a_host_port_answers_from_everywhere_with_and_without_bridge_netfilter() {
+    let rig = Rig::new();
+    let (web, _) = rig.pod("web", &[port(Protocol::Tcp, "0.0.0.0", 8080)]);
+    let ((other, _), server) = (rig.pod("other", &[]), web.enter(listen));
+    for bridge_netfilter in [true, false] {
+        // Without that module there is no such sysctl, and only the second case exists.
+        let _ = set_sysctl("bridge/bridge-nf-call-iptables", bridge_netfilter);
+        assert_eq!(rig.neighbour.enter(|| seen_as(&server, NODE, 8080)), NEIGHBOUR);
+        assert_eq!(seen_as(&server, NODE, 8080), NODE);
+        assert_eq!(seen_as(&server, "127.0.0.1", 8080), GATEWAY);
+        assert_eq!(other.enter(|| seen_as(&server, NODE, 8080)), GATEWAY);
+        assert_eq!(web.enter(|| seen_as(&server, NODE, 8080)), GATEWAY);
+        assert!(other.enter(|| is_refused(NEIGHBOUR, 8080)), "only the node's own addresses are redirected");
+    }
+    rig.network.detach("web").unwrap();
+    assert!(rig.neighbour.enter(|| is_refused(NODE, 8080)) && is_refused("127.0.0.1", 8080));
+    assert_eq!(rig.localnet(), "0\n");
+}
+
+#[test]
+fn a_host_ip_narrows_a_port_and_clashes_are_refused() {
+    let rig = Rig::new();
+    let (local, _) = rig.pod("local", &[port(Protocol::Tcp, "127.0.0.1", 8080)]);
+    assert!(rig.neighbour.enter(|| is_refused(NODE, 8080)));
+    let (lan, _) = rig.pod("lan", &[port(Protocol::Tcp, NODE, 8080), port(Protocol::Udp, "", 8080)]);
+    assert_eq!(seen_as(&local.enter(listen), "127.0.0.1", 8080), GATEWAY);
+    let server = lan.enter(listen);
+    assert_eq!(rig.neighbour.enter(|| seen_as(&server, NODE, 8080)), NEIGHBOUR);
+    assert!(is_refused(GATEWAY, 8080));
+
+    let third = Namespace::new();
+    for (host_ip, want) in [("", "held by another pod"), (NODE, "held by another pod"), ("fd00::1", "IPv4 only")] {
+        let error = rig.network.attach("third", &third.path(), &[port(Protocol::Tcp, host_ip, 8080)]).unwrap_err();
+        assert!(error.to_string().contains(want), "{error}");
+    }
+}
+
+#[test]
+fn the_loopback_stays_the_nodes_own() {
+    let rig = Rig::new();
+    let (pod, _) = rig.pod("pod", &[port(Protocol::Udp, "127.0.0.1", 5000), port(Protocol::Udp, NODE, 5001)]);
+    let (on_node, in_pod) = (udp("0.0.0.0:6000"), pod.enter(|| udp("0.0.0.0:80")));
+    for (sender, link, node, server, closed, open) in
+        [(&pod, POD_LINK, GATEWAY, &on_node, 6000, 6000), (&rig.neighbour, "lan", NODE, &in_pod, 5000, 5001)]
+    {
+        sender.enter(|| {
+            ip("address flush dev lo");
+            set_sysctl(&format!("ipv4/conf/{link}/route_localnet"), true).unwrap();
+            ip(&format!("route add 127.0.0.1 via {node}"));
+            let socket = udp("0.0.0.0:0");
+            socket.send_to(b"to the loopback", ("127.0.0.1", closed)).unwrap();
+            socket.send_to(b"to the node", (node, open)).unwrap();
+        });
+        assert_eq!(receive(server), "to the node");
+    }
+}
+
+#[test]
+fn a_steady_udp_sender_follows_the_port_from_the_node_to_pod_to_pod_and_back() {
+    let rig = Rig::new();
+    // With any pod, the node tracks flows.
+    let (bystander, _) = rig.pod("bystander", &[]);
+    let (sender, on_node) = (rig.neighbour.enter(|| udp("0.0.0.0:53")), udp("0.0.0.0:53"));
+    let client = bystander.enter(|| udp("0.0.0.0:0"));
+    client.send_to(b"question", (NEIGHBOUR, 53)).unwrap();
+    let (_, asker) = sender.recv_from(&mut [0; 64]).unwrap();
+    let reaches = |server: &UdpSocket| {
+        sender.send_to(b"reading", (NODE, 53)).unwrap();
+        assert_eq!(receive(server), "reading");
+    };
+    reaches(&on_node);
+    for key in ["first", "second"] {
+        let (pod, _) = rig.pod(key, &[port(Protocol::Udp, "", 53)]);
+        reaches(&pod.enter(|| udp("0.0.0.0:80")));
+        rig.network.detach(key).unwrap();
+        reaches(&on_node);
+    }
+    sender.send_to(b"answer", asker).unwrap();
+    assert_eq!(receive(&client), "answer", "a pod's own flow to that port number is left alone");
+}
+
+/// Many kernels track SCTP but have no SCTP sockets, so this sends an association's first packet by hand.
+#[test]
+fn an_sctp_port_is_redirected() {
+    let rig = Rig::new();
+    let (pod, _) = rig.pod("pod", &[port(Protocol::Sctp, "", 9000)]);
+    let raw = || rustix::net::socket(AddressFamily::INET, SocketType::RAW, Some(rustix::net::ipproto::SCTP)).unwrap();
+    let (server, client) = (pod.enter(raw), rig.neighbour.enter(raw));
+    sockopt::set_socket_timeout(&server, sockopt::Timeout::Recv, Some(PATIENCE)).unwrap();
+    let mut init = [4000 << 16 | 9000, 0, 0, 1 << 24 | 20, 7, 1500, 1 << 16 | 1, 1].map(u32::to_be_bytes).concat();
+    let bit = |crc: u32, _| crc >> 1 ^ if crc & 1 == 1 { 0x82f6_3b78 } else { 0 };
+    let crc32c = !init.iter().fold(u32::MAX, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), bit));
+    init[8..12].copy_from_slice(&crc32c.to_le_bytes());
+    rustix::net::sendto(&client, &init, SendFlags::empty(), &SocketAddr::new(NODE.parse().unwrap(), 0)).unwrap();
+
+    let mut packet = [0; 64];
+    rustix::net::recv(&server, &mut packet, RecvFlags::empty()).unwrap();
+    assert_eq!(packet[20..24], (4000_u32 << 16 | 80).to_be_bytes());
+}
+
+#[test]
+fn attaching_again_keeps_the_address_and_mends_what_was_lost() {
+    let mut rig = Rig::new();
+    let ports = [port(Protocol::Tcp, "", 8080)];
+    let ((mut pod, address), (other, other_ip)) = (rig.pod("pod", &ports), rig.pod("other", &[]));
+    let (in_other, bridge) = (other.enter(listen), rig.network.names.bridge.clone());
+    for harm in ["nothing", "agent", "rules", "address", "bridge", "namespace"] {
+        let links = ip("-brief link");
+        match harm {
+            "agent" => rig.restart(),
+            "rules" => drop(run("nft", "flush ruleset")),
+            "address" => drop(ip(&format!("address flush dev {bridge}"))),
+            "bridge" => drop(ip(&format!("link delete {bridge}"))),
+            "namespace" => pod = Namespace::new(),
+            _ => {}
+        }
+        assert_eq!(rig.network.attach("pod", &pod.path(), &ports).unwrap().to_string(), address, "{harm}");
+        assert_eq!(seen_as(&pod.enter(listen), "127.0.0.1", 8080), GATEWAY, "{harm}");
+        assert_eq!(pod.enter(|| seen_as(&in_other, &other_ip, 80)), address, "{harm}");
+        assert!(harm != "agent" || ip("-brief link") == links);
+    }
+    rig.restart();
+    rig.network.detach("pod").unwrap();
+    assert!(is_refused(NODE, 8080));
+}
+
+#[test]
+fn pods_keep_an_old_subnet_until_the_last_of_them_goes() {
+    let rig = Rig::new();
+    let (old, old_ip) = rig.pod("old", &[]);
+    rig.network.set_subnet("10.99.1.0/24".parse().unwrap());
+    let (new, new_ip) = rig.pod("new", &[]);
+    assert_eq!(new_ip, "10.99.1.2");
+    let (in_new, on_lan) = (new.enter(listen), rig.neighbour.enter(listen));
+    assert_eq!(old.enter(|| seen_as(&in_new, &new_ip, 80)), old_ip);
+    assert_eq!(old.enter(|| seen_as(&on_lan, NEIGHBOUR, 80)), NODE);
+    rig.network.detach("old").unwrap();
+    assert_eq!(new.enter(|| seen_as(&on_lan, NEIGHBOUR, 80)), NODE);
+    assert!(!(ip("address") + &run("nft", "list ruleset")).contains("10.244."));
+}
+
+#[test]
+fn without_nftables_only_pods_with_host_ports_are_held_up() {
+    let rig = Rig::new();
+    // The routing family refuses these messages just as a kernel with no nftables does.
+    let refusing = Socket::route().ok();
+    rig.network.with_shared(|shared| Ok(std::mem::replace(&mut shared.netfilter, refusing))).unwrap();
+    let (web, ports) = (Namespace::new(), [port(Protocol::Tcp, "", 8080)]);
+    let error = rig.network.attach("web", &web.path(), &ports).unwrap_err().to_string();
+    assert!(error.starts_with("cannot open the host ports: ") && error.contains("nf_tables"), "{error}");
+    rig.network.detach("web").unwrap();
+    let (plain, address) = rig.pod("plain", &[]);
+    assert_eq!(seen_as(&plain.enter(listen), &address, 80), GATEWAY);
+    assert_eq!(rig.localnet(), "0\n");
+}
+
+#[test]
+fn many_pods_and_ports_at_once_leave_nothing_and_reset_spares_another_node() {
+    let rig = Rig::new();
+    let other_dirs = Dirs::locate(Some(rig.dirs.state.join("other"))).unwrap();
+    let (other, kept) = (PodNetwork::new(&other_dirs, "10.99.0.0/24".parse().unwrap()), Namespace::new());
+    other.attach("kept", &kept.path(), &[]).unwrap();
+    let before = (link_names(), run("nft", "list ruleset"));
+
+    let rig = &rig;
+    let pods = std::thread::scope(|scope| {
+        let start = |n: u16| {
+            let ports: Vec<_> = (0..100).map(|at| port(Protocol::Tcp, "", 10_000 + n * 100 + at)).collect();
+            scope.spawn(move || rig.pod(&format!("p{n}"), &ports).0)
+        };
+        (0..8).map(start).collect::<Vec<_>>().into_iter().map(|thread| thread.join().unwrap()).collect::<Vec<_>>()
+    });
+    for (n, pod) in (0..).zip(&pods) {
+        assert_eq!(seen_as(&pod.enter(listen), NODE, 10_099 + n * 100), NODE);
+    }
+    for _ in 0..2 {
+        reset(&rig.dirs).unwrap();
+        assert_eq!((link_names(), run("nft", "list ruleset")), before);
+    }
+    assert!(!rig.network.names.records.exists());
+}
