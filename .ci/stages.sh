@@ -1,0 +1,183 @@
+# shellcheck shell=bash
+# The stages of .ci/run and .ci/full. Each `stage_NAME` function installs what it needs, and stops at its first error.
+set -uo pipefail
+cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
+
+readonly MAX_BINARY_BYTES=$((4608 * 1024))
+readonly PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0 types-PyYAML==6.0.12.20261223)
+default_stages=(format scripts clippy test build arm32 peer conformance qemu)
+
+export CORACLE_CACHE=${CORACLE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/coracle}
+export LAB=ci-$$ PATH=$PATH:/usr/sbin:/sbin PYTHONDONTWRITEBYTECODE=1 CARGO_INCREMENTAL=0
+
+stage_format() {
+    cargo fmt --check
+}
+
+stage_scripts() {
+    need_debs shellcheck
+    need_python_tools
+    local shell python tools
+    mapfile -t shell < <(scripts '*.sh' '(ba)?sh')
+    mapfile -t python < <(scripts '*.py' python3)
+    shellcheck "${shell[@]}"
+    ruff check "${python[@]}"
+    ruff format --check "${python[@]}"
+    # A folder at a time, since several have a program called `run`. Test cases are left out.
+    for folder in $(dirname "${python[@]}" | sort -u); do
+        mapfile -t tools < <(printf '%s\n' "${python[@]}" | grep -E "^$folder/[^/]+$" | grep -v '/test_')
+        ((${#tools[@]} == 0)) || mypy "${tools[@]}"
+    done
+}
+
+stage_clippy() {
+    cargo clippy --locked --all-targets -- -D warnings
+}
+
+stage_test() {
+    cargo test --locked --no-fail-fast
+}
+
+stage_build() {
+    need_binaries x86_64 aarch64
+}
+
+stage_build32() {
+    need_binaries armv7 armv6
+}
+
+stage_arm32() {
+    need_venv
+    cross/build --check armv6
+}
+
+stage_peer() {
+    need_binaries x86_64
+    tests/lab/lab install
+    tests/peer/run dist/coracle-x86_64
+}
+
+stage_conformance() {
+    need_binaries x86_64
+    conformance coracle dist/coracle-x86_64
+}
+
+stage_kubelet() {
+    conformance kubelet
+}
+
+stage_qemu() {
+    need_binaries aarch64
+    need_debs qemu-system-arm cpio kmod e2fsprogs
+    tests/qemu/run aarch64
+}
+
+# The arguments are those of `lab node`.
+conformance() {
+    tests/lab/lab install
+    python3 -c 'import yaml' 2>/dev/null || local PATH=/usr/bin:$PATH # the lab installs PyYAML for Debian's Python
+    tests/lab/lab up
+    tests/lab/lab node "$@"
+    tests/lab/lab exec tests/conformance/push-images
+    if ! tests/lab/lab exec tests/conformance/run --node "$1" --jobs 8; then
+        tail -n 100 "${LAB_HOME:-/var/tmp/coracle-lab}/$LAB/nodes/$1/agent.log"
+        return 1
+    fi
+}
+
+# Lists the files that fit the glob $1, or whose first line names the interpreter $2.
+scripts() {
+    local file
+    git ls-files --cached --others --exclude-standard | while read -r file; do
+        # shellcheck disable=SC2053 # $1 is meant as a glob
+        if [[ -f $file ]] && { [[ $file == $1 ]] || head -n 1 "$file" | grep -aqE "^#!.*\b$2$"; }; then
+            echo "$file"
+        fi
+    done
+}
+
+need_debs() {
+    local name missing=()
+    for name; do
+        [[ $(dpkg-query -Wf '${db:Status-Status}' "$name" 2>/dev/null) == installed ]] || missing+=("$name")
+    done
+    ((${#missing[@]})) || return 0
+    local apt=(env DEBIAN_FRONTEND=noninteractive apt-get -qq -o DPkg::Lock::Timeout=600)
+    "${apt[@]}" update
+    "${apt[@]}" install --no-install-recommends "${missing[@]}" >/dev/null
+}
+
+need_venv() {
+    python3 -c 'import ensurepip' 2>/dev/null || need_debs python3-venv
+}
+
+need_python_tools() {
+    local venv=$CORACLE_CACHE/python-tools
+    need_venv
+    [[ -x $venv/bin/pip ]] || python3 -m venv "$venv"
+    "$venv/bin/pip" install --quiet --disable-pip-version-check "${PYTHON_TOOLS[@]}"
+    PATH=$venv/bin:$PATH
+}
+
+# Builds each binary once in a run, and checks that it is static and small.
+need_binaries() {
+    local name headers
+    for name; do
+        [[ -e $scratch/built-$name ]] && continue
+        need_venv
+        need_debs binutils
+        cross/build "$name"
+        touch "$scratch/built-$name"
+        headers=$(readelf --program-headers --dynamic "dist/coracle-$name")
+        [[ $headers != *INTERP* && $headers != *NEEDED* ]] || fail "dist/coracle-$name is not static"
+        (($(stat --format=%s "dist/coracle-$name") <= MAX_BINARY_BYTES)) ||
+            fail "dist/coracle-$name is larger than $MAX_BINARY_BYTES bytes"
+    done
+}
+
+fail() {
+    echo "ci: $*" >&2
+    exit 1
+}
+
+# Ends the stage that is running, with all that it started, and removes its lab.
+end_stage() {
+    if [[ -n $stage_group ]] && kill -TERM -- "-$stage_group" 2>/dev/null; then
+        wait "$stage_group"
+    fi
+    stage_group=
+    tests/lab/lab down
+}
+
+main() {
+    local stage stages=("$@") began verdict summary=() status=0
+    if [[ ${1-} == --list ]]; then
+        compgen -A function stage_ | sed 's/^stage_//'
+        return
+    fi
+    (($#)) || stages=("${default_stages[@]}")
+    for stage in "${stages[@]}"; do
+        declare -F "stage_$stage" >/dev/null || fail "no stage is called '$stage'; --list shows them"
+    done
+    ((EUID == 0)) || fail "the stages install packages and run containers, so they need root"
+    command -v python3 >/dev/null || need_debs python3
+
+    scratch=$(mktemp -d) stage_group=
+    trap 'end_stage; rm -r "$scratch"' EXIT
+    trap 'exit 1' INT TERM HUP
+    # A failed stage does not stop the rest: one run should show everything that is wrong.
+    for stage in "${stages[@]}"; do
+        printf '\n==== %s ====\n' "$stage"
+        began=$SECONDS
+        set -m # gives the stage a process group of its own
+        (set -e; "stage_$stage") </dev/null &
+        stage_group=$!
+        set +m
+        if wait "$stage_group"; then verdict=ok; else verdict=FAILED status=1; fi
+        end_stage || verdict=FAILED status=1
+        summary+=("$(printf '%-12s %-6s %4d s' "$stage" "$verdict" $((SECONDS - began)))")
+    done
+    printf '\n==== summary ====\n'
+    printf '%s\n' "${summary[@]}"
+    return "$status"
+}

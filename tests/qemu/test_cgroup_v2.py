@@ -1,0 +1,76 @@
+"""Pods on a stock kernel with cgroup v2 alone, as boards have. Each test ends with `reset` leaving nothing."""
+
+import re
+
+from machine import Node
+
+
+def test_a_pod_runs_on_a_pure_v2_hierarchy(node: Node) -> None:
+    assert " cgroup " not in node.guest.sh("cat /proc/mounts")
+    log = node.run("plain", "cat /proc/self/cgroup; grep ' /sys/fs/cgroup ' /proc/mounts")
+    assert re.fullmatch(r"0::/\n\S+ /sys/fs/cgroup cgroup2 ro,.*\n", log), log
+
+
+def test_the_memory_limit_kills(node: Node) -> None:
+    resources = {"limits": {"memory": "32Mi"}}
+    script = "cat /sys/fs/cgroup/memory.max; dd if=/dev/zero of=/dev/null bs=8M count=1 2>/dev/null"
+    assert node.run("modest", script, resources=resources) == f"{32 << 20}\n"
+    # Only a child outgrows the limit. On v2 the whole container goes with it, as under the kubelet.
+    node.add("greedy", "dd if=/dev/zero of=/dev/null bs=100M count=1 || true; sleep 3600", resources=resources)
+    end = node.status("greedy", "Failed")["containerStatuses"][0]["state"]["terminated"]
+    assert (end["reason"], end["exitCode"]) == ("OOMKilled", 137), end
+
+
+def test_the_cpu_limit_throttles(node: Node) -> None:
+    script = "cd /sys/fs/cgroup; cat cpu.max cpu.weight; until grep -q 'nr_throttled [1-9]' cpu.stat; do :; done"
+    small = node.run("small", script, resources={"requests": {"cpu": "100m"}, "limits": {"cpu": "250m"}}).split()
+    large = node.run("large", "cd /sys/fs/cgroup; cat cpu.max cpu.weight", resources={"requests": {"cpu": "1"}}).split()
+    assert (small[:2], large[:2]) == (["25000", "100000"], ["max", "100000"])
+    assert int(small[2]) < int(large[2])
+
+
+def test_devices_are_denied_by_default(node: Node) -> None:
+    major, minor = node.guest.sh("cat /sys/block/vda/dev").strip().split(":")
+    script = f"echo x >/dev/null; head -c3 /dev/zero | wc -c; mknod /dev/probe b {major} {minor}; "
+    script += "if head -c1 /dev/probe 2>&1 >/dev/null; then echo opened; fi"
+    assert node.run("plain", script) == "3\nhead: /dev/probe: Operation not permitted\n"
+    assert node.run("privileged", script, securityContext={"privileged": True}) == "3\nopened\n"
+
+
+def test_the_default_seccomp_profile_filters(node: Node) -> None:
+    script = "grep Seccomp: /proc/self/status; if unshare -U true 2>/dev/null; then echo allowed; fi"
+    assert node.run("unconfined", script) == "Seccomp:\t0\nallowed\n"
+    confined = {"seccompProfile": {"type": "RuntimeDefault"}}
+    assert node.run("confined", script, securityContext=confined) == "Seccomp:\t2\n"
+    # A program with threads, timers and an event loop needs far more of the table than a shell does.
+    node.add("threads", "coracle image pull 127.0.0.1:1/absent:1", securityContext=confined)
+    node.status("threads", "Failed")
+    assert "refused" in node.guest.sh("coracle logs threads-guest")
+
+
+def test_exec_joins_the_container(node: Node) -> None:
+    context = {"runAsUser": 1234, "seccompProfile": {"type": "RuntimeDefault"}}
+    node.add("host", "exec sleep 3600", securityContext=context, resources={"limits": {"memory": "48Mi"}})
+    node.status("host", "Running")
+    script = (
+        "id -u; cat /proc/1/comm /proc/self/cgroup /sys/fs/cgroup/memory.max; grep Seccomp: /proc/self/status; exit 3"
+    )
+    assert node.exec("host", script) == (3, f"1234\nsleep\n0::/\n{48 << 20}\nSeccomp:\t2\n")
+
+
+def test_pods_meet_on_the_bridge(node: Node) -> None:
+    ports = [{"containerPort": 80, "hostPort": 8080}]
+    node.add("server", "mkdir /www; echo ahoy >/www/index.html; exec httpd -f -h /www", ports=ports)
+    address = node.status("server", "Running")["podIP"]
+    assert node.guest.wait(f"wget -qO- http://{address}/") == "ahoy\n"
+    assert node.run("client", f"wget -qO- http://{address}/") == "ahoy\n"
+    assert node.guest.sh("wget -qO- http://127.0.0.1:8080/") == "ahoy\n"
+
+
+def test_a_container_outlives_the_agent(node: Node) -> None:
+    node.add("steady", "exec sleep 3600")
+    before = node.status("steady", "Running")["containerStatuses"][0]["containerID"], node.guest.wait("pidof sleep")
+    node.kill()
+    node.start()
+    after = node.status("steady", "Running")["containerStatuses"][0]["containerID"], node.guest.sh("pidof sleep")
+    assert after == before
