@@ -87,7 +87,7 @@ const fn warned(at: &'static [&str], fields: &'static str, applies: fn(&Value) -
 }
 
 const SECURITY: &[&str] = &["spec.securityContext", "container.securityContext"];
-const NO_APPARMOR: &str = "AppArmor is not implemented, so a profile other than Unconfined cannot be applied.";
+
 const NO_CLAIMS: &str = "Dynamic resource claims are not implemented.";
 
 const GAPS: &[Gap] = &[
@@ -107,8 +107,18 @@ const GAPS: &[Gap] = &[
         |list| has_key(list, "ephemeral-storage"),
         "A limit on ephemeral-storage is not enforced. An emptyDir's sizeLimit is.",
     ),
-    refused(SECURITY, "appArmorProfile", |profile| profile["type"] != "Unconfined", NO_APPARMOR),
-    refused(&["metadata"], "annotations", names_apparmor_profile, NO_APPARMOR),
+    refused(
+        SECURITY,
+        "appArmorProfile",
+        |profile| profile["type"] != "Unconfined",
+        "AppArmor is not implemented, so the only profile is Unconfined.",
+    ),
+    refused(
+        &["metadata"],
+        "annotations",
+        names_apparmor_profile,
+        "AppArmor is not implemented, so its annotations can only say unconfined.",
+    ),
     warned(
         &["metadata"],
         "annotations",
@@ -238,6 +248,93 @@ fn inspect(object: &Value, at: &str, path: &str, findings: &mut Vec<Finding>) {
             for (index, item) in value.as_array().into_iter().flatten().enumerate() {
                 inspect(item, &below, &format!("{field}[{index}]"), findings);
             }
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::fields::{Struct, Type};
+    use crate::node::prepare::fixtures::pod;
+    use serde_json::json;
+
+    /// Checks the fields of `fields` against the table, and notes each as `place field`.
+    fn class(fields: Struct, at: &str, seen: &mut Vec<String>) {
+        let works = supported(at).unwrap_or_else(|| panic!("the fields of {at} are not classed"));
+        for field in fields.fields() {
+            let name = field.name();
+            assert!(lists(works, name) || gaps(at, name).next().is_some(), "{at}: {name} is not classed");
+            seen.push(format!("{at} {name}"));
+            if let (Type::Struct(below), true) = (field.element, works.split(' ').any(|listed| listed == name)) {
+                class(below, &place(at, name), seen);
+            }
+        }
+    }
+
+    #[test]
+    fn the_table_has_every_field_of_a_pod_and_no_other() {
+        let mut seen = vec!["metadata annotations".to_owned()];
+        class(Struct::of(&json!({"apiVersion": "v1", "kind": "Pod"})).unwrap(), "", &mut seen);
+        let gaps = GAPS.iter().flat_map(|gap| gap.at.iter().map(|at| (*at, gap.fields)));
+        for (at, fields) in SUPPORTED.iter().copied().chain(gaps) {
+            for name in fields.split(' ') {
+                assert!(seen.contains(&format!("{at} {}", name.trim_end_matches('*'))), "{at} has no field {name}");
+            }
+        }
+    }
+
+    #[test]
+    fn the_manual_prints_the_table() {
+        let code = |words: &str| words.split(' ').map(|word| format!("`{word}`")).collect::<Vec<_>>().join(", ");
+        let mut table = String::from("| Place | Fields | Class | Why |\n| --- | --- | --- | --- |\n");
+        for (at, fields) in SUPPORTED {
+            table +=
+                &format!("| {} | {} | supported | |\n", code(if at.is_empty() { "Pod" } else { at }), code(fields));
+        }
+        for (class, refused) in [("warned", false), ("refused", true)] {
+            for gap in GAPS.iter().filter(|gap| gap.refused == refused) {
+                table +=
+                    &format!("| {} | {} | {class} | {} |\n", code(&gap.at.join(" ")), code(gap.fields), gap.message);
+            }
+        }
+        let manual = include_str!("../../docs/pod-fields.md");
+        assert!(manual.contains(&format!("\n\n{table}\n")), "docs/pod-fields.md should hold:\n{table}");
+    }
+
+    #[test]
+    fn findings_name_the_field_and_spare_harmless_values() {
+        let in_container = |fields: Value| json!({"containers": [{}, fields]});
+        let secured = |fields: Value| json!({"securityContext": fields});
+        let volumes = json!([{"name": "used", "nfs": {}}, {"name": "unused", "csi": {}}]);
+        for (spec, want) in [
+            (json!({"hostUsers": true, "runtimeClassName": null, "resourceClaims": []}), ""),
+            (json!({"hostUsers": false}), "refused spec.hostUsers"),
+            (json!({"fromTheFuture": 1}), "warned spec.fromTheFuture"),
+            (secured(json!({"appArmorProfile": {"type": "Unconfined"}, "seLinuxOptions": {}})), ""),
+            (secured(json!({"seLinuxOptions": {"type": "spc_t"}})), "warned spec.securityContext.seLinuxOptions"),
+            (secured(json!({"seLinuxOptions": {"level": "s0"}})), "refused spec.securityContext.seLinuxOptions"),
+            (
+                in_container(secured(json!({"appArmorProfile": {"type": "RuntimeDefault"}}))),
+                "refused spec.containers[1].securityContext.appArmorProfile",
+            ),
+            (
+                in_container(json!({"resources": {"limits": {"hugepages-2Mi": "2Mi", "ephemeral-storage": "1"}}})),
+                "refused spec.containers[1].resources.limits",
+            ),
+            (
+                json!({"volumes": volumes, "initContainers": [{"volumeMounts": [{"name": "used"}]}]}),
+                "refused spec.volumes[0].nfs, warned spec.volumes[1].csi",
+            ),
+        ] {
+            let word =
+                |finding: Finding| format!("{} {}", if finding.refused { "refused" } else { "warned" }, finding.field);
+            assert_eq!(review(&pod(spec)).into_iter().map(word).collect::<Vec<_>>().join(", "), want);
+        }
+        for (profile, findings) in [("unconfined", 0), ("runtime/default", 1)] {
+            let annotations = json!({"container.apparmor.security.beta.kubernetes.io/main": profile});
+            let pod = Pod::from_value(&json!({"metadata": {"annotations": annotations}})).unwrap();
+            assert_eq!(review(&pod).len(), findings);
         }
     }
 }

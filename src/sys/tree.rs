@@ -5,7 +5,9 @@ use std::os::fd::AsFd;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use rustix::fs::{AtFlags, Gid, Mode, OFlags, ResolveFlags, Uid, chownat, openat2};
+use rustix::fs::{
+    AtFlags, Gid, Mode, OFlags, ResolveFlags, Uid, chownat, mkdirat, openat, openat2, readlinkat, symlinkat,
+};
 use rustix::io::Errno;
 
 use super::root::fd_path;
@@ -22,7 +24,18 @@ pub struct Entry<'a> {
     handle: File,
 }
 
-impl Entry<'_> {
+impl<'a> Entry<'a> {
+    pub fn top(dir: &dyn AsFd) -> Result<Self> {
+        Self::open(dir, ".".as_ref(), "".as_ref())
+    }
+
+    fn open(parent: &dyn AsFd, name: &Path, path: &'a Path) -> Result<Self> {
+        let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
+        let resolve = ResolveFlags::NO_XDEV | ResolveFlags::NO_SYMLINKS;
+        let handle = File::from(openat2(parent.as_fd(), name, flags, Mode::empty(), resolve).cannot("open", path)?);
+        Ok(Self { path, metadata: handle.metadata().cannot("inspect", path)?, handle })
+    }
+
     /// Sets the owner first, because that clears the set-id bits. A link has no mode of its own.
     pub fn set_access(&self, uid: Option<u32>, gid: Option<u32>, mode: u32) -> Result<()> {
         chownat(&self.handle, "", uid.map(Uid::from_raw), gid.map(Gid::from_raw), AtFlags::EMPTY_PATH)?;
@@ -49,12 +62,10 @@ fn descend(
     depth: u32,
     visit: &mut dyn FnMut(&Entry) -> Result<()>,
 ) -> Result<()> {
-    let flags = OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC;
-    let handle = match openat2(parent.as_fd(), name, flags, Mode::empty(), ResolveFlags::NO_XDEV) {
-        Err(Errno::NOENT | Errno::XDEV) => return Ok(()),
-        handle => File::from(handle.cannot("open", path)?),
+    let entry = match Entry::open(parent, name, path) {
+        Err(error) if matches!(error.errno(), Some(Errno::NOENT | Errno::XDEV)) => return Ok(()),
+        entry => entry?,
     };
-    let entry = Entry { path, metadata: handle.metadata().cannot("inspect", path)?, handle };
     visit(&entry).context(|| Path::new(".").join(path).display().to_string())?;
     if !entry.metadata.is_dir() {
         return Ok(());
@@ -67,6 +78,28 @@ fn descend(
         descend(&entry.handle, name.as_ref(), &path.join(&name), depth + 1, visit)?;
     }
     Ok(())
+}
+
+/// Fills the empty directory `to`, which nobody else can reach yet, with the directories, files and links of
+/// `from`, and gives it the same owner and mode.
+pub fn copy(from: &dyn AsFd, to: &dyn AsFd) -> Result<()> {
+    walk(from, &mut |entry| {
+        let (name, kind) = (Path::new(".").join(entry.path), entry.metadata.file_type());
+        if kind.is_file() {
+            let flags = OFlags::WRONLY | OFlags::CREATE | OFlags::EXCL | OFlags::CLOEXEC;
+            let mut copy = File::from(openat(to.as_fd(), &name, flags, Mode::empty())?);
+            std::io::copy(&mut File::open(fd_path(&entry.handle))?, &mut copy)?;
+            copy.set_modified(entry.metadata.modified()?)?;
+        } else if kind.is_symlink() {
+            symlinkat(readlinkat(&entry.handle, "", Vec::new())?, to.as_fd(), &name)?;
+        } else if !kind.is_dir() {
+            return Ok(());
+        } else if entry.path != Path::new("") {
+            mkdirat(to.as_fd(), &name, Mode::RWXU)?;
+        }
+        let (uid, gid) = (entry.metadata.uid(), entry.metadata.gid());
+        Entry::open(to, &name, entry.path)?.set_access(Some(uid), Some(gid), entry.mode())
+    })
 }
 
 #[cfg(test)]

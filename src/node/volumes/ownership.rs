@@ -4,21 +4,25 @@ use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
 use crate::sys::root::Root;
-use crate::sys::{Context, Result, tree};
+use crate::sys::tree::{self, Entry};
+use crate::sys::{Context, Result};
 
 /// The bits that the owner and the group gain.
 pub const READ: u32 = 0o440;
 pub const READ_WRITE: u32 = 0o660;
 /// Directories can also be entered, and pass the group on to new files.
-pub const DIRECTORY: u32 = 0o2110;
+const DIRECTORY: u32 = 0o2110;
 
+/// The top directory changes last, so that `top_matches` is never true of work that was cut short.
 pub fn give(dir: &Path, group: u32, access: u32) -> Result<()> {
-    let given = tree::walk(&Root::open(dir)?, &mut |entry| {
+    let change = |entry: &Entry| {
         let mode = entry.mode() | access | if entry.metadata.is_dir() { DIRECTORY } else { 0 };
         let done = entry.metadata.gid() == group && (entry.mode() == mode || entry.metadata.is_symlink());
         if done { Ok(()) } else { entry.set_access(None, Some(group), mode) }
-    });
-    given.cannot("apply fsGroup to", dir)
+    };
+    let root = Root::open(dir)?;
+    let below = tree::walk(&root, &mut |entry| if entry.path == Path::new("") { Ok(()) } else { change(entry) });
+    below.and_then(|()| change(&Entry::top(&root)?)).cannot("apply fsGroup to", dir)
 }
 
 /// Whether the top directory looks as `give` leaves it, which is all that `OnRootMismatch` asks.
