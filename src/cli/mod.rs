@@ -4,6 +4,7 @@ mod client;
 mod events;
 mod exec;
 mod flags;
+mod image;
 mod join;
 mod logs;
 mod pods;
@@ -50,7 +51,7 @@ fn dispatch(mut flags: Flags) -> Result<ExitCode> {
         "logs" => logs::run(flags),
         "exec" => exec::run(flags),
 
-        // image
+        "image" => image::run(flags),
 
         // keeper
         "" | "help" | "--help" | "-h" => print(HELP),

@@ -154,6 +154,10 @@ impl Reference {
         }
     }
 
+    pub(super) fn with_digest(&self, digest: &Digest) -> Self {
+        Self { version: Version::Digest(digest.clone()), ..self.clone() }
+    }
+
     pub fn digest(&self) -> Option<&Digest> {
         match &self.version {
             Version::Tag(_) => None,

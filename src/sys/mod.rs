@@ -3,6 +3,7 @@
 //! The only module that may use `unsafe`. It knows nothing of pods.
 
 pub mod clock;
+pub mod cpu;
 pub mod dirs;
 mod error;
 pub mod files;

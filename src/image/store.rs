@@ -1,0 +1,287 @@
+//! The image store on disk, shared by the agent and any number of commands.
+//!
+//! ```text
+//! images/records/HASH     one for each name
+//! images/layers/CHAIN/    `root` and `size`; whole or absent, and never changed
+//! images/work/KEY/        a download, an unpacking, or the list of layers that a pull needs
+//! ```
+//!
+//! Readers take no lock. A lock on `records` admits one writer. A lock on `layers` keeps a sweep apart from whoever
+//! is announcing a need for layers. A lock on a work directory marks it as in use. The kernel drops all of them when
+//! a process dies.
+
+use std::collections::BTreeSet;
+use std::fs::{self, File, TryLockError};
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use super::Reference;
+use super::job::Job;
+use super::oci::MAX_DOCUMENT;
+use super::record::Record;
+use super::reference::Digest;
+use crate::sys::dirs::Dirs;
+use crate::sys::{Context, Error, Result, files, printable, random_u64, sha256_hex};
+
+/// How long an interrupted pull waits to be resumed.
+const WORK_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
+/// Another process gives no sign when it lets go of a lock, and a blocking wait could not be cancelled.
+const CLAIM_POLL: Duration = Duration::from_millis(100);
+const MAX_RECORD: u64 = 2 * MAX_DOCUMENT;
+const NEEDS: &str = "needs";
+/// Work that is of no use once its process has gone.
+const SCRATCH: &str = "scratch-";
+
+pub struct Store {
+    records: PathBuf,
+    layers: PathBuf,
+    work: PathBuf,
+    /// On the node's tmpfs: for each container, the layers under it.
+    holds: PathBuf,
+}
+
+/// A work directory that nobody else uses until this is dropped. It stays on disk unless discarded.
+pub struct Claim {
+    pub dir: PathBuf,
+    lock: File,
+}
+
+impl Claim {
+    pub fn discard(self) {
+        discard(&self.dir);
+    }
+}
+
+/// What cannot be deleted now is met again by a later sweep.
+pub fn discard(dir: &Path) {
+    match fs::remove_dir_all(dir) {
+        Err(error) if error.kind() != ErrorKind::NotFound => log::warn!("cannot remove {}: {error}", dir.display()),
+        _ => {}
+    }
+}
+
+fn lock(dir: &Path, how: fn(&File) -> std::io::Result<()>) -> Result<File> {
+    let file = File::open(dir).cannot("open", dir)?;
+    how(&file).cannot("lock", dir)?;
+    Ok(file)
+}
+
+fn name_key(name: &Reference) -> String {
+    sha256_hex(name.to_string().as_bytes())
+}
+
+impl Store {
+    /// Touches nothing.
+    pub fn at(dirs: &Dirs) -> Self {
+        let [records, layers, work] = ["records", "layers", "work"].map(|name| dirs.state.join("images").join(name));
+        Self { records, layers, work, holds: dirs.run.join("image-holds") }
+    }
+
+    fn create(&self) -> Result<()> {
+        [&self.records, &self.layers, &self.work].into_iter().try_for_each(|dir| files::create_dir_durable(dir))
+    }
+
+    pub fn layer_root(&self, chain_id: &Digest) -> PathBuf {
+        self.layers.join(chain_id.hex()).join("root")
+    }
+
+    pub fn has_layer(&self, chain_id: &Digest) -> bool {
+        self.layer_root(chain_id).is_dir()
+    }
+
+    pub fn layer_size(&self, chain_id: &Digest) -> u64 {
+        let size = files::read(&self.layers.join(chain_id.hex()).join("size"), 32).ok().flatten();
+        size.and_then(|digits| String::from_utf8(digits).ok()?.parse().ok()).unwrap_or(0)
+    }
+
+    /// Moves `staging`, which holds `root`, into the store. Its contents reach the disk before its name does.
+    pub fn publish_layer(&self, chain_id: &Digest, claim: &Claim, staging: &Path, size: u64) -> Result<()> {
+        files::write_atomic(&staging.join("size"), size.to_string().as_bytes())?;
+        // One flush of the file system is far kinder to an SD card than one for each file.
+        rustix::fs::syncfs(&claim.lock).cannot("sync", staging)?;
+        let target = self.layers.join(chain_id.hex());
+        discard(&target);
+        fs::rename(staging, &target).cannot("create", &target)
+    }
+
+    /// The usable image of this name. A digest also finds the image of that repository that a tag brought.
+    pub fn find(&self, name: &Reference) -> Result<Option<Record>> {
+        let mut record = self.read(&name_key(name))?;
+        if let (None, Some(digest)) = (&record, name.digest()) {
+            record = self.list()?.into_iter().find(|other| other.digest == *digest && other.name.name() == name.name());
+        }
+        Ok(record.filter(|record| record.layers.iter().all(|layer| self.has_layer(layer))))
+    }
+
+    /// A damaged record counts as absent, and the next pull replaces it.
+    fn read(&self, key: &str) -> Result<Option<Record>> {
+        let path = self.records.join(key);
+        let bytes = match files::read(&path, MAX_RECORD) {
+            Ok(None) => return Ok(None),
+            Err(error) if error.errno().is_some() => return Err(error),
+            bytes => bytes.ok().flatten().unwrap_or_default(),
+        };
+        let record = Record::decode(&bytes).ok().filter(|record| name_key(&record.name) == key);
+        if record.is_none() {
+            log::warn!("ignoring the damaged image record {}", printable(&path.to_string_lossy()));
+        }
+        Ok(record)
+    }
+
+    pub fn list(&self) -> Result<Vec<Record>> {
+        let names = files::list(&self.records)?;
+        let keys = names.iter().filter_map(|name| name.to_str()).filter(|name| !name.ends_with(".tmp"));
+        keys.filter_map(|key| self.read(key).transpose()).collect()
+    }
+
+    /// Writes only if something changed. The image that a tag used to mean stays, under its digest.
+    pub fn save(&self, mut record: Record) -> Result<Record> {
+        let _writer = lock(&self.records, File::lock)?;
+        match self.read(&name_key(&record.name))? {
+            Some(old) if old.digest == record.digest => {
+                record.access = old.access.clone().and(record.access);
+                if old == record {
+                    return Ok(record);
+                }
+            }
+            Some(old) if old.id != record.id => {
+                let name = old.name.with_digest(&old.digest);
+                if self.read(&name_key(&name))?.is_none() {
+                    self.write(&Record { name, ..old })?;
+                }
+            }
+            _ => {}
+        }
+        self.write(&record)?;
+        Ok(record)
+    }
+
+    fn write(&self, record: &Record) -> Result<()> {
+        File::open(&self.layers).and_then(|dir| dir.sync_all()).cannot("sync", &self.layers)?;
+        files::write_durable(&self.records.join(name_key(&record.name)), record.encode().as_bytes())
+    }
+
+    /// Forgets a name and any interrupted pull of it, and says whether there was either. `sweep` frees the space.
+    pub fn remove(&self, name: &Reference) -> Result<bool> {
+        if !self.records.exists() {
+            return Ok(false);
+        }
+        let _writer = lock(&self.records, File::lock)?;
+        let interrupted = self.try_claim(&format!("pull-{}", name_key(name)))?.map(Claim::discard).is_some();
+        let path = self.records.join(name_key(name));
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(interrupted),
+            removed => removed.cannot("remove", &path).and_then(|()| files::sync_parent(&path)).map(|()| true),
+        }
+    }
+
+    /// Takes the work directory `key`, made if need be, waiting while someone else has it.
+    pub fn claim(&self, key: &str, job: &Job) -> Result<Claim> {
+        self.create()?;
+        loop {
+            files::create_dir(&self.work.join(key))?;
+            match self.try_claim(key)? {
+                Some(claim) => return Ok(claim),
+                None => job.sleep(CLAIM_POLL)?,
+            }
+        }
+    }
+
+    pub fn scratch(&self, job: &Job) -> Result<Claim> {
+        self.claim(&format!("{SCRATCH}{:x}", random_u64()), job)
+    }
+
+    fn try_claim(&self, key: &str) -> Result<Option<Claim>> {
+        let dir = self.work.join(key);
+        let lock = match File::open(&dir) {
+            Err(error) if error.kind() == ErrorKind::NotFound => return Ok(None),
+            opened => opened.cannot("open", &dir)?,
+        };
+        match lock.try_lock() {
+            Err(TryLockError::WouldBlock) => return Ok(None),
+            Err(TryLockError::Error(error)) => return Err(error).cannot("lock", &dir),
+            Ok(()) => {}
+        }
+        // Its last owner may have discarded it between our opening and our locking.
+        let locked = lock.metadata().cannot("inspect", &dir)?.ino();
+        Ok(fs::metadata(&dir).is_ok_and(|named| named.ino() == locked).then_some(Claim { dir, lock }))
+    }
+
+    /// Keeps these layers and their downloads from being swept, for as long as the claim's directory exists.
+    pub fn lease(&self, name: &Reference, layers: &[Digest], job: &Job) -> Result<Claim> {
+        let claim = self.claim(&format!("pull-{}", name_key(name)), job)?;
+        let needs: Vec<&str> = layers.iter().map(Digest::hex).collect();
+        let _no_sweep = lock(&self.layers, File::lock_shared)?;
+        files::write_atomic(&claim.dir.join(NEEDS), needs.join("\n").as_bytes())?;
+        Ok(claim)
+    }
+
+    pub fn hold(&self, roots: &[PathBuf], holder: &str) -> Result<()> {
+        let needs: Vec<&str> = roots.iter().filter_map(|root| root.parent()?.file_name()?.to_str()).collect();
+        files::create_dir(&self.holds)?;
+        let _no_sweep = lock(&self.layers, File::lock_shared)?;
+        if !roots.iter().all(|root| root.is_dir()) {
+            return Err(Error::new("the image has just been removed"));
+        }
+        files::write_atomic(&self.hold_path(holder), needs.join("\n").as_bytes())
+    }
+
+    pub fn release(&self, holder: &str) -> Result<()> {
+        let path = self.hold_path(holder);
+        match fs::remove_file(&path) {
+            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+            removed => removed.cannot("remove", &path),
+        }
+    }
+
+    fn hold_path(&self, holder: &str) -> PathBuf {
+        self.holds.join(sha256_hex(holder.as_bytes()))
+    }
+
+    /// Deletes the layers and downloads that no record, container or pull needs.
+    pub fn sweep(&self, job: &Job) -> Result<()> {
+        let trash = self.scratch(job)?;
+        let moved = self.move_unneeded(&trash.dir);
+        trash.discard();
+        moved
+    }
+
+    fn move_unneeded(&self, trash: &Path) -> Result<()> {
+        let mut needed = BTreeSet::new();
+        let mut note = |list: &Path| -> Result<()> {
+            let list = files::read(list, MAX_RECORD)?.unwrap_or_default();
+            needed.extend(String::from_utf8_lossy(&list).lines().map(str::to_owned));
+            Ok(())
+        };
+        let names = |dir: &Path| -> Result<Vec<String>> {
+            Ok(files::list(dir)?.into_iter().filter_map(|name| name.into_string().ok()).collect())
+        };
+        let throw = |path: &Path| fs::rename(path, trash.join(format!("{:x}", random_u64()))).cannot("remove", path);
+        let sweeping = lock(&self.layers, File::lock)?;
+        // Leases before records, because a pull writes its record and then gives up its lease.
+        let (leases, other_work): (Vec<_>, Vec<_>) =
+            names(&self.work)?.into_iter().partition(|key| key.starts_with("pull-"));
+        for key in leases {
+            let needs = self.work.join(&key).join(NEEDS);
+            let age = fs::metadata(self.work.join(&key)).ok().and_then(|found| found.modified().ok()?.elapsed().ok());
+            match if age.is_some_and(|age| age > WORK_LIFETIME) { self.try_claim(&key)? } else { None } {
+                Some(abandoned) => throw(&abandoned.dir)?,
+                None => note(&needs)?,
+            }
+        }
+        names(&self.holds)?.iter().try_for_each(|holder| note(&self.holds.join(holder)))?;
+        for record in self.list()? {
+            needed.extend(record.layers.iter().map(|layer| layer.hex().to_owned()));
+        }
+        for key in other_work.iter().filter(|key| !needed.contains(*key)) {
+            self.try_claim(key)?.map(|abandoned| throw(&abandoned.dir)).transpose()?;
+        }
+        let unneeded: Vec<String> = names(&self.layers)?.into_iter().filter(|key| !needed.contains(key)).collect();
+        unneeded.iter().try_for_each(|key| throw(&self.layers.join(key)))?;
+        sweeping.unlock().cannot("unlock", &self.layers)?;
+        // A half-deleted layer must not return under its name after a power cut.
+        if unneeded.is_empty() { Ok(()) } else { sweeping.sync_all().cannot("sync", &self.layers) }
+    }
+}
