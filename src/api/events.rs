@@ -71,7 +71,7 @@ struct Entry {
     id: u64,
     subject: Subject,
     warning: bool,
-    reason: &'static str,
+    reason: Box<str>,
     message: String,
     count: u32,
     /// The count when a sender last dealt with it.
@@ -111,19 +111,19 @@ impl Recorder {
         }))
     }
 
-    pub fn normal(&self, subject: &Subject, reason: &'static str, message: String) {
+    pub fn normal(&self, subject: &Subject, reason: &str, message: String) {
         self.record(subject, false, reason, message, Uptime::now());
     }
 
-    pub fn warning(&self, subject: &Subject, reason: &'static str, message: String) {
+    pub fn warning(&self, subject: &Subject, reason: &str, message: String) {
         self.record(subject, true, reason, message, Uptime::now());
     }
 
-    fn record(&self, subject: &Subject, warning: bool, reason: &'static str, mut message: String, now: Uptime) {
+    fn record(&self, subject: &Subject, warning: bool, reason: &str, mut message: String, now: Uptime) {
         message.truncate(message.floor_char_boundary(MAX_MESSAGE_BYTES));
         message.shrink_to_fit();
         let mut ring = self.0.ring.borrow_mut();
-        let alike = |entry: &Entry| entry.reason == reason && entry.warning == warning && entry.subject == *subject;
+        let alike = |entry: &Entry| *entry.reason == *reason && entry.warning == warning && entry.subject == *subject;
         let mut known = ring.iter().position(|entry| alike(entry) && entry.message == message);
         let recent = |entry: &&Entry| alike(entry) && now.since(entry.last_uptime) < SIMILAR_WINDOW;
         if known.is_none() && ring.iter().filter(recent).count() >= MAX_SIMILAR {
@@ -140,7 +140,7 @@ impl Recorder {
                     id: event_id(last),
                     subject: subject.clone(),
                     warning,
-                    reason,
+                    reason: reason.into(),
                     message,
                     count: 1,
                     handled: 0,

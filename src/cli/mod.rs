@@ -8,6 +8,8 @@ mod image;
 mod join;
 mod logs;
 mod pods;
+mod run;
+mod stop;
 mod table;
 
 use std::process::ExitCode;
@@ -46,6 +48,9 @@ fn dispatch(mut flags: Flags) -> Result<ExitCode> {
     let command = flags.command()?;
     match command.as_str() {
         // check
+        "run" => run::run(flags),
+        "stop" => stop::run(flags, false),
+        "reset" => stop::run(flags, true),
         "pods" => pods::run(flags),
         "events" => events::run(flags),
         "logs" => logs::run(flags),

@@ -1,0 +1,190 @@
+//! `coracle run --once`: runs a folder's pods to their end, prints their logs and leaves nothing behind.
+
+use std::io::Write;
+use std::os::unix::fs::DirBuilderExt;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+use std::rc::Rc;
+
+use async_signal::{Signal, Signals};
+use smol::future::FutureExt;
+use smol::stream::StreamExt;
+
+use super::{Options, facts, folder, listen_for, lock, services};
+use crate::config::{self, Config, Mode};
+use crate::model::{Phase, RestartPolicy};
+use crate::node::objects::Objects;
+use crate::node::{ContainerView, Facts, Home, Node, PodView, Supervisor};
+use crate::runtime::logs::{LogOptions, Reader};
+use crate::sys::pool::Pool;
+use crate::sys::task::{Task, block_on, spawn};
+use crate::sys::{Context, Error, Result, mount, random_u64};
+
+/// A reader that stops reading must not stop the node.
+static OUTPUT: Pool = Pool::new("output", 1);
+
+pub fn run(mut options: Options) -> Result<ExitCode> {
+    if std::env::var_os("CORACLE_LOG").is_none() {
+        log::set_max_level(log::LevelFilter::Warn);
+    }
+    let signals = listen_for(&[Signal::Term, Signal::Int, Signal::Hup])?;
+    if options.state_dir.is_some() {
+        return run_in_state_dir(options, signals);
+    }
+    let scratch = make_scratch()?;
+    options.state_dir = Some(scratch.clone());
+    let outcome = run_in_state_dir(options, signals);
+    let removed = mount::remove_tree(&scratch);
+    outcome.and_then(|code| removed.map(|()| code))
+}
+
+fn make_scratch() -> Result<PathBuf> {
+    // `/tmp` is often in RAM, and images are large.
+    let on_disk = || Path::new("/var/tmp").is_dir().then(|| PathBuf::from("/var/tmp"));
+    let parent = std::env::var_os("TMPDIR").map(PathBuf::from).or_else(on_disk).unwrap_or_else(|| "/tmp".into());
+    let scratch = parent.join(format!("coracle-once-{:016x}", random_u64()));
+    std::fs::DirBuilder::new().mode(0o700).create(&scratch).cannot("create", &scratch)?;
+    // Inside a container the disk is an overlay, which cannot hold another overlay's writable layer.
+    if rustix::fs::statfs(&scratch).is_ok_and(|disk| disk.f_type == OVERLAYFS_MAGIC) {
+        mount::tmpfs(&scratch, 0o700, None).inspect_err(|_| drop(std::fs::remove_dir(&scratch)))?;
+    }
+    Ok(scratch)
+}
+
+const OVERLAYFS_MAGIC: rustix::fs::FsWord = 0x794c_7630;
+
+fn run_in_state_dir(mut options: Options, signals: Signals) -> Result<ExitCode> {
+    let home = lock(&options)?;
+    if home.has_pods() {
+        return Err(Error::new(format!("pods of the node in {} are running", home.dirs.state.display()))
+            .remedy("Run `coracle stop` first, or leave out --state-dir."));
+    }
+    // Away from the default subnet, which a real node on this machine may be using.
+    let own_subnet = || format!("10.245.{}.0/24", random_u64() % 256).parse().ok();
+    options.pod_cidr = options.pod_cidr.or_else(own_subnet);
+    let outcome = block_on(Box::pin(run_pods(&options, &home, signals)));
+    let reset = home.reset();
+    outcome.and_then(|code| reset.map(|()| code))
+}
+
+async fn run_pods(options: &Options, home: &Home, mut signals: Signals) -> Result<ExitCode> {
+    let facts = Facts { pod_cidr: options.pod_cidr, ..facts(options, &home.dirs)? };
+    let node = home.start(services(options)?, Objects::new(None), facts).await?;
+    let supervisor = Supervisor::open(node.clone(), true).await?;
+    let config = Config::new(Mode::Incremental, node.events().clone());
+    let folder = folder(options, &node);
+    let path = folder.path.clone();
+    if !config::folder::once(folder, config.source("file")).await {
+        return Err(Error::new(format!("no pod was started, because of the faults above in {}", path.display())));
+    }
+
+    let mut printers = Printers { node: node.clone(), started: Vec::new() };
+    let interrupted = async {
+        supervisor.follow(&config).or(async { drop(signals.next().await) }).await;
+        None
+    };
+    let finished = async { Some(printers.follow_pods().await) }.or(interrupted).await;
+    let wind_up = async {
+        if finished.is_some() {
+            printers.finish().await;
+        }
+        supervisor.remove_all().await;
+        printers.finish().await;
+    };
+    // A second signal skips the grace periods.
+    wind_up.or(async { drop(signals.next().await) }).await;
+
+    let pods = finished.ok_or_else(|| Error::new("interrupted; the pods have been stopped"))?;
+    if pods.is_empty() {
+        return Err(Error::new(format!("there is no pod in {}", path.display())).remedy("Check --manifests."));
+    }
+    let failures: Vec<String> = pods.iter().filter(|view| view.status.phase != Phase::Succeeded).map(failure).collect();
+    if failures.is_empty() { Ok(ExitCode::SUCCESS) } else { Err(Error::new(failures.join("; "))) }
+}
+
+fn failure(view: &PodView) -> String {
+    let exits = view.status.all_containers().filter_map(|container| {
+        let end = container.state.terminated.as_ref().filter(|end| end.exit_code != 0)?;
+        Some(format!("container {} exited with {} ({})", container.name, end.exit_code, end.reason))
+    });
+    let cause =
+        if view.status.message.is_empty() { exits.collect::<Vec<_>>().join(", ") } else { view.status.message.clone() };
+    format!("pod {}/{} failed: {cause}", view.pod.metadata.namespace, view.pod.metadata.name)
+}
+
+struct Printers {
+    node: Rc<Node>,
+    /// By container id.
+    started: Vec<(String, Task)>,
+}
+
+impl Printers {
+    /// Prints each run's log from its start, until every pod has finished.
+    async fn follow_pods(&mut self) -> Vec<PodView> {
+        let (changes, mut told) = (self.node.changes(), false);
+        loop {
+            let pods = self.node.pods();
+            let alone = pods.iter().flat_map(|view| view.pod.all_containers()).count() == 1;
+            for view in &pods {
+                for run in &view.runtime.containers {
+                    if self.started.iter().all(|(id, _)| *id != run.id) {
+                        let label =
+                            if alone { String::new() } else { format!("[{}/{}] ", view.pod.metadata.name, run.name) };
+                        self.started.push((run.id.clone(), spawn(print_log(self.node.clone(), run.clone(), label))));
+                    }
+                }
+            }
+            if self.node.seen_all() && pods.iter().all(|view| view.runtime.released) {
+                return pods;
+            }
+            if let Some(endless) =
+                pods.iter().find(|view| !told && view.pod.spec.restart_policy == RestartPolicy::Always)
+            {
+                told = true;
+                let name = &endless.pod.metadata.name;
+                log::warn!("pod {name} has restartPolicy Always, so it runs until this command is interrupted");
+            }
+            let _ = changes.recv().await;
+        }
+    }
+
+    async fn finish(&mut self) {
+        while let Some((_, printer)) = self.started.pop() {
+            printer.await;
+        }
+    }
+}
+
+async fn print_log(node: Rc<Node>, run: ContainerView, label: String) {
+    let finished = async move {
+        let changes = node.changes();
+        let is_running = |view: &PodView| view.runtime.containers.iter().any(|now| now.id == run.id && now.running);
+        while node.pods().iter().any(is_running) && changes.recv().await.is_ok() {}
+    };
+    let copy = async {
+        let options = LogOptions { follow: true, ..LogOptions::default() };
+        let (mut reader, mut at_line_start) = (Reader::open(&run.log, options, Box::pin(finished)).await?, true);
+        while let Some(chunk) = reader.next().await? {
+            let mut text = Vec::with_capacity(chunk.len());
+            for line in chunk.split_inclusive(|byte| *byte == b'\n') {
+                text.extend_from_slice(if at_line_start { label.as_bytes() } else { b"" });
+                text.extend_from_slice(line);
+                at_line_start = line.ends_with(b"\n");
+            }
+            write_out(text).await?;
+        }
+        if at_line_start || label.is_empty() { Ok(()) } else { write_out(b"\n".to_vec()).await }
+    };
+    match copy.await {
+        Err(error) if error.errno() != Some(rustix::io::Errno::PIPE) => log::warn!("cannot print a log: {error}"),
+        _ => {}
+    }
+}
+
+async fn write_out(bytes: Vec<u8>) -> Result<()> {
+    let write = move || {
+        let mut out = std::io::stdout().lock();
+        Ok(out.write_all(&bytes).and_then(|()| out.flush())?)
+    };
+    OUTPUT.run(write).await
+}

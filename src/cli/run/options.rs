@@ -1,0 +1,210 @@
+//! The settings of `coracle run`, from flags laid over a KubeletConfiguration.
+
+use std::fmt::Display;
+use std::net::IpAddr;
+use std::path::{Path, PathBuf};
+use std::str::FromStr;
+
+use super::kubelet_config;
+use crate::cli::flags::Flags;
+use crate::cli::join::{self, ClusterFlags};
+use crate::model::{Quantity, StringMap};
+use crate::net::Cidr;
+use crate::node::{Amounts, PodSettings};
+use crate::sys::{Context, Error, Result, files};
+
+pub const HELP: &str = "\
+Runs the node: static pods from a folder or a URL and, with --kubeconfig, the pods of a cluster.
+SIGTERM and SIGINT end the agent and leave its pods running; `coracle stop` ends both.
+
+Usage: coracle run [FLAGS]
+
+Pods:
+      --manifests PATH              Folder or file of manifests [/etc/coracle/manifests]
+      --manifest-url URL            Also fetch pods from here, every 20 s
+      --manifest-url-header K:V     Send this header with it; repeatable
+      --once                        Run the pods to their end, print their logs and clean up.
+                                    Exits with 1 if any failed
+Node:
+      --state-dir DIR               Images and records [$CORACLE_STATE_DIR, /var/lib/coracle]
+      --log-dir DIR                 Container logs [/var/log/pods, or logs/ in another state folder]
+      --config FILE                 A KubeletConfiguration; flags override it
+      --node-name NAME              [the host name]
+      --node-ip IP                  [the address on the default route]
+      --node-labels K=V,...
+      --cgroup-parent PATH          Relative to the root of the cgroup mount
+      --max-pods N                  [110]
+      --system-reserved R=Q,...     cpu, memory or ephemeral-storage that pods may not request
+      --kube-reserved R=Q,...       Added to --system-reserved
+Cluster:
+      --kubeconfig FILE             Be a node of this cluster
+      --bootstrap-kubeconfig FILE   Ask for a certificate with these credentials
+      --rotate-certificates=false   Never renew the client certificate
+      --register-with-taints K=V:EFFECT,...
+      --address IP, --port N        The node's HTTPS server [0.0.0.0, 10250]
+      --tls-cert-file FILE, --tls-private-key-file FILE
+                                    Its certificate [self-signed]
+      --client-ca-file FILE         Whose client certificates it accepts [the cluster's CA]
+Network:
+      --pod-cidr CIDR               Pod addresses, unless a cluster assigns them [10.244.0.0/24]
+      --cluster-dns IP,...          Resolvers for the ClusterFirst policy [the machine's]
+      --cluster-domain NAME         [cluster.local]
+      --resolv-conf FILE            The machine's resolvers [/etc/resolv.conf]
+Containers:
+      --registries FILE             Mirrors, CAs and plain-HTTP registries [/etc/coracle/registries.yaml]
+      --cached-image-fallback=false Let imagePullPolicy Always fail while a registry is out of reach
+      --seccomp-default             Give RuntimeDefault to containers that name no profile
+      --allowed-unsafe-sysctls NAME,...
+      --pod-max-pids N
+      --container-log-max-size SIZE [10Mi]
+      --container-log-max-files N   [5]
+
+The kubelet's --pod-manifest-path, --hostname-override, --root-dir, --pod-logs-dir and --cgroup-root work too.
+CORACLE_LOG=warn or debug sets how much the agent logs.
+";
+
+const SWITCHES: [&str; 4] = ["once", "rotate-certificates", "seccomp-default", "cached-image-fallback"];
+const MAX_CA_BYTES: u64 = 1 << 20;
+
+#[derive(Default)]
+pub struct Options {
+    pub manifests: Option<PathBuf>,
+    pub manifest_url: Option<String>,
+    pub manifest_url_headers: Vec<String>,
+    pub once: bool,
+    pub state_dir: Option<PathBuf>,
+    pub log_dir: Option<PathBuf>,
+    pub node_name: Option<String>,
+    pub node_ip: Option<IpAddr>,
+    pub labels: StringMap,
+    pub cgroup_parent: String,
+    pub max_pods: Option<u16>,
+    /// For the system, and for the agent.
+    pub reserved: [Amounts; 2],
+    pub pod_cidr: Option<Cidr>,
+    pub registries: Option<PathBuf>,
+    pub pods: PodSettings,
+    pub cluster: ClusterFlags,
+}
+
+impl Options {
+    /// `None` if help was asked for.
+    pub fn read(flags: &mut Flags) -> Result<Option<Self>> {
+        let (mut options, mut given) = (Self::default(), Vec::new());
+        while let Some(arg) = flags.next()? {
+            let name = arg.flag().strip_prefix("--").unwrap_or_default();
+            match arg.flag() {
+                "-h" | "--help" => return Ok(None),
+                "--config" => kubelet_config::read(&flags.path()?, &mut |name, text| options.set(name, text))?,
+                _ if SWITCHES.contains(&name) => given.push((name.to_owned(), flags.switch()?.to_string())),
+                _ if is_known(name) => given.push((name.to_owned(), flags.text()?)),
+                _ => return Err(flags.unexpected()),
+            }
+        }
+        for (name, text) in given {
+            options.set(&name, &text).map_err(|error| flags.misuse(format!("--{name} {text:?}: {error}")))?;
+        }
+        let cluster = options.cluster.kubeconfig.is_some() || options.cluster.bootstrap_kubeconfig.is_some();
+        if options.once && (cluster || options.manifest_url.is_some()) {
+            return Err(flags.misuse("--once runs only the pods of --manifests, with no cluster or URL"));
+        }
+        Ok(Some(options))
+    }
+
+    fn set(&mut self, name: &str, text: &str) -> Result<()> {
+        let path = || (!text.is_empty()).then(|| PathBuf::from(text));
+        let (pods, server) = (&mut self.pods, &mut self.cluster.server);
+        match name {
+            "manifests" | "pod-manifest-path" => self.manifests = path(),
+            "manifest-url" => self.manifest_url = (!text.is_empty()).then(|| text.to_owned()),
+            "manifest-url-header" => self.manifest_url_headers.push(text.to_owned()),
+            "once" => self.once = parse(text)?,
+            "state-dir" | "root-dir" => self.state_dir = path(),
+            "log-dir" | "pod-logs-dir" => self.log_dir = path(),
+            "node-name" | "hostname-override" => self.node_name = Some(text.trim().to_lowercase()),
+            "node-ip" => self.node_ip = items(text).next().map(parse).transpose()?,
+            "node-labels" => items(text).try_for_each(|item| add_label(&mut self.labels, item))?,
+            "cgroup-parent" | "cgroup-root" => text.trim_matches('/').clone_into(&mut self.cgroup_parent),
+            "max-pods" => self.max_pods = Some(parse(text)?),
+            "system-reserved" => self.reserved[0] = reserved(text)?,
+            "kube-reserved" => self.reserved[1] = reserved(text)?,
+            "kubeconfig" => self.cluster.kubeconfig = path(),
+            "bootstrap-kubeconfig" => self.cluster.bootstrap_kubeconfig = path(),
+            "register-with-taints" => self.cluster.taints = join::parse_taints(text)?,
+            "rotate-certificates" => self.cluster.rotate_certificates = parse(text)?,
+            "address" => server.address = parse(text)?,
+            "port" => server.port = parse(text)?,
+            "tls-cert-file" => server.certificate_file = path(),
+            "tls-private-key-file" => server.key_file = path(),
+            "client-ca-file" => server.client_ca = read_ca(text.as_ref())?,
+            "pod-cidr" => self.pod_cidr = Some(parse(text)?),
+            "cluster-dns" => pods.cluster_dns = items(text).map(parse).collect::<Result<_>>()?,
+            "cluster-domain" => text.clone_into(&mut pods.cluster_domain),
+            "resolv-conf" => pods.resolv_conf = text.into(),
+            "registries" => self.registries = path(),
+            "cached-image-fallback" => pods.cached_image_fallback = parse(text)?,
+            "seccomp-default" => pods.seccomp_default = parse(text)?,
+            "allowed-unsafe-sysctls" => pods.allowed_unsafe_sysctls = items(text).map(str::to_owned).collect(),
+            "pod-max-pids" => pods.pod_pids_limit = u64::try_from(parse::<i64>(text)?).ok().filter(|limit| *limit > 0),
+            "container-log-max-size" => pods.log_max_bytes = at_least(1024, quantity(text)?.value())?.into(),
+            "container-log-max-files" => pods.log_max_files = at_least(2, parse(text)?)?,
+            _ => return Err(Error::new("there is no such setting")),
+        }
+        Ok(())
+    }
+}
+
+/// The help names every flag, so it is the list of them.
+fn is_known(name: &str) -> bool {
+    HELP.split([' ', ',', '=', '\n']).any(|word| word.strip_prefix("--") == Some(name))
+}
+
+fn parse<T: FromStr<Err: Display>>(text: &str) -> Result<T> {
+    text.parse().map_err(|error: T::Err| Error::new(error.to_string()))
+}
+
+fn items(text: &str) -> impl Iterator<Item = &str> {
+    text.split(',').map(str::trim).filter(|item| !item.is_empty())
+}
+
+fn pair(text: &str) -> Result<(String, String)> {
+    let (key, value) = text.split_once('=').ok_or_else(|| Error::new("expected KEY=VALUE"))?;
+    Ok((key.trim().to_owned(), value.trim().to_owned()))
+}
+
+fn quantity(text: &str) -> Result<Quantity> {
+    Quantity::parse(text).ok_or_else(|| Error::new(format!("{text:?} is not a quantity such as 100m or 64Mi")))
+}
+
+fn at_least(least: u32, value: i64) -> Result<u32> {
+    let fits = u32::try_from(value).ok().filter(|value| *value >= least);
+    fits.ok_or_else(|| Error::new(format!("it must be from {least} to {}", u32::MAX)))
+}
+
+fn add_label(labels: &mut StringMap, text: &str) -> Result<()> {
+    let (key, value) = pair(text)?;
+    // SHIM4
+    labels.insert(key, value);
+    Ok(())
+}
+
+fn reserved(text: &str) -> Result<Amounts> {
+    let mut amounts = Amounts::default();
+    for item in items(text) {
+        let (resource, amount) = pair(item)?;
+        let amount = quantity(&amount)?;
+        match resource.as_str() {
+            _ if amount.milli() < 0 => return Err(Error::new(format!("{resource} cannot be negative"))),
+            "cpu" => amounts.milli_cpu = amount.milli(),
+            "memory" => amounts.memory_bytes = amount.value(),
+            "ephemeral-storage" => amounts.storage_bytes = amount.value(),
+            "pid" => log::warn!("reserving process ids is not implemented; --pod-max-pids limits each pod"),
+            _ => return Err(Error::new(format!("{resource:?} is not cpu, memory or ephemeral-storage"))),
+        }
+    }
+    Ok(amounts)
+}
+
+fn read_ca(path: &Path) -> Result<Vec<u8>> {
+    files::read(path, MAX_CA_BYTES)?.ok_or_else(|| Error::new("there is no such file")).cannot("read", path)
+}

@@ -1,0 +1,63 @@
+//! Gets a container's image as its pull policy says, with the kubelet's events and reasons.
+
+use super::lifecycle::Obstacle;
+use super::{PodContext, prepare};
+use crate::api::events::Subject;
+use crate::image::{Image, Images, Reference};
+use crate::model::{Container, PullPolicy};
+use crate::sys::clock::Uptime;
+use crate::sys::pool::DISK;
+
+pub async fn image_for(ctx: &PodContext, images: &Images, container: &Container) -> Result<Image, Obstacle> {
+    let (name, subject) = (&container.image, Subject::container(&ctx.pod, &container.name));
+    let refuse = |event, reason: &str, message: String| {
+        ctx.events.warning(&subject, event, message.clone());
+        Obstacle { reason: reason.to_owned(), message }
+    };
+    let reference = Reference::parse(name).map_err(|error| {
+        refuse("InspectFailed", "InvalidImageName", format!("Failed to apply default image tag {name:?}: {error}"))
+    })?;
+    // Admission checks this too, but a running pod's image can be changed.
+    if reference.is_host() && ctx.pod.source() != "file" {
+        let message = "Image \"host\" is only for pods from the manifest folder. Name an image in a registry.";
+        return Err(refuse("InspectFailed", "InvalidImageName", message.into()));
+    }
+    let (store, wanted) = (images.clone(), reference.clone());
+    let stored = DISK.run(move || store.find(&wanted)).await.map_err(|error| {
+        refuse("InspectFailed", "ImageInspectError", format!("Failed to inspect image {name:?}: {error}"))
+    })?;
+    let policy = if reference.is_host() { PullPolicy::Never } else { container.image_pull_policy };
+    let stored = match (policy, stored) {
+        (PullPolicy::IfNotPresent | PullPolicy::Never, Some(image)) => {
+            ctx.events.normal(&subject, "Pulled", format!("Container image {name:?} already present on machine"));
+            return Ok(image);
+        }
+        (PullPolicy::Never, None) => {
+            let message = format!("Container image {name:?} is not present with pull policy of Never");
+            return Err(refuse("ErrImageNeverPull", "ErrImageNeverPull", message));
+        }
+        (_, stored) => stored,
+    };
+
+    let credentials = prepare::pull_credentials(ctx).await;
+    ctx.events.normal(&subject, "Pulling", format!("Pulling image {name:?}"));
+    let began = Uptime::now();
+    let error = match images.pull(&reference, &credentials).await {
+        Ok(image) => {
+            let millis = Uptime::now().since(began).as_millis();
+            let took = format!("{}.{:03}s", millis / 1000, millis % 1000);
+            let message = format!("Successfully pulled image {name:?} in {took}. Image size: {} bytes.", image.size);
+            ctx.events.normal(&subject, "Pulled", message);
+            return Ok(image);
+        }
+        Err(error) => error,
+    };
+    let may_fall_back = error.is_unreachable() && ctx.facts.settings.cached_image_fallback;
+    if let Some(image) = stored.filter(|image| may_fall_back && images.usable_offline(image, &credentials)) {
+        let message = format!("Using the stored copy of image {name:?}, since its registry is out of reach: {error}");
+        ctx.events.warning(&subject, "UsingCachedImage", message);
+        return Ok(image);
+    }
+    ctx.events.warning(&subject, "Failed", format!("Failed to pull image {name:?}: {error}"));
+    Err(Obstacle { reason: "ErrImagePull".into(), message: error.to_string() })
+}

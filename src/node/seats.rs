@@ -1,0 +1,125 @@
+//! Which pod each task should be running. A static pod's seat is its name, so that two versions of it
+//! never run at once; any other pod has a seat to itself.
+
+use std::cell::{Cell, RefCell};
+use std::collections::BTreeMap;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use async_channel::{Receiver, Sender};
+
+use super::{Facts, Node, prepare};
+use crate::model::Pod;
+
+/// Wakes one waiter. Rings in a row may wake it once.
+#[derive(Clone)]
+pub struct Bell(Sender<()>, Receiver<()>);
+
+impl Default for Bell {
+    fn default() -> Self {
+        let (sender, receiver) = async_channel::bounded(1);
+        Self(sender, receiver)
+    }
+}
+
+impl Bell {
+    pub fn ring(&self) {
+        let _ = self.0.try_send(());
+    }
+
+    pub async fn rung(&self) {
+        let _ = self.1.recv().await;
+    }
+}
+
+#[derive(Default)]
+pub struct Seat {
+    /// At most one from each source.
+    claims: RefCell<Vec<Arc<Pod>>>,
+    /// Left running by an earlier agent, and not yet named or dropped by a source.
+    pub inherited: RefCell<Option<Arc<Pod>>>,
+    /// The admitted pod whose resources and ports count as taken.
+    holder: RefCell<Option<Arc<Pod>>>,
+    /// The node's facts or the folder's objects have changed.
+    pub stirred: Cell<bool>,
+    /// Its task has had a turn, so its pod has a view.
+    pub shown: Cell<bool>,
+    pub bell: Bell,
+}
+
+impl Seat {
+    pub fn name(pod: &Pod) -> String {
+        if pod.is_static() { pod.full_name() } else { pod.key() }
+    }
+
+    /// The folder outranks the URL.
+    pub fn wanted(&self) -> Option<Arc<Pod>> {
+        let claimed = self.claims.borrow().iter().min_by_key(|pod| pod.source() != "file").cloned();
+        claimed.or_else(|| self.inherited.borrow().clone())
+    }
+
+    /// Replaces what `source` wants here.
+    pub fn claim(&self, source: &str, pod: Option<Arc<Pod>>) {
+        let mut claims = self.claims.borrow_mut();
+        claims.retain(|claim| claim.source() != source);
+        claims.extend(pod);
+        self.inherited.take();
+        self.bell.ring();
+    }
+}
+
+pub struct Seats {
+    pub node: Rc<Node>,
+    by_name: RefCell<BTreeMap<String, Rc<Seat>>>,
+    /// Pods are stopping, to go on when the node next runs.
+    pub halting: Cell<bool>,
+    /// Fails a pod that cannot start, in place of trying again.
+    pub impatient: bool,
+    /// A seat was vacated, or its holder changed.
+    pub bell: Bell,
+}
+
+impl Seats {
+    pub fn new(node: Rc<Node>, impatient: bool) -> Self {
+        Self { node, by_name: RefCell::default(), halting: Cell::new(false), impatient, bell: Bell::default() }
+    }
+
+    pub fn get(&self, name: &str) -> Option<Rc<Seat>> {
+        self.by_name.borrow().get(name).cloned()
+    }
+
+    pub fn add(&self, name: &str) -> Rc<Seat> {
+        self.by_name.borrow_mut().entry(name.to_owned()).or_default().clone()
+    }
+
+    pub fn vacate(&self, name: &str) {
+        self.by_name.borrow_mut().remove(name);
+        self.bell.ring();
+    }
+
+    pub fn all(&self) -> Vec<Rc<Seat>> {
+        self.by_name.borrow().values().cloned().collect()
+    }
+
+    pub fn holders(&self) -> Vec<Arc<Pod>> {
+        self.by_name.borrow().values().filter_map(|seat| seat.holder.borrow().clone()).collect()
+    }
+
+    pub fn hold(&self, seat: &Seat, pod: Option<&Arc<Pod>>) {
+        if seat.holder.replace(pod.cloned()).is_some() == pod.is_some() {
+            return;
+        }
+        self.bell.ring();
+        if pod.is_none() {
+            // A static pod that did not fit may fit now.
+            self.all().iter().filter(|other| other.holder.borrow().is_none()).for_each(|other| other.bell.ring());
+        }
+    }
+
+    /// Judges `pod` against the pods in other seats. If it is admitted, returns the warnings that it deserves.
+    pub fn admit(&self, pod: &Pod, facts: &Facts) -> Result<Vec<String>, prepare::Refusal> {
+        let (name, mut others) = (Seat::name(pod), self.holders());
+        others.retain(|other| Seat::name(other) != name);
+        prepare::admit(pod, &others, facts)
+    }
+}

@@ -1,0 +1,105 @@
+//! Decides when a pod may take its seat: at first, and when it is an edit of the pod that has the seat.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::jobs::Job;
+use super::{Message, PodTask, context};
+use crate::api::events::Subject;
+use crate::model::{Phase, Pod, PodStatus};
+use crate::node::ledger::Ledger;
+use crate::node::lifecycle::{Cause, Input, State, pull_back_off};
+use crate::node::seats::{Seat, Seats};
+use crate::node::{PodRuntime, PodView, prepare, pull};
+use crate::sys::clock::{Timestamp, Uptime};
+
+/// The pod with its first state, or `None` once a refused pod is no longer wanted.
+///
+/// A static pod that was refused is judged again whenever the node changes, since nothing would replace it.
+pub async fn admit(seats: &Seats, seat: &Seat, mut pod: Arc<Pod>) -> Option<(Arc<Pod>, State)> {
+    let (node, key) = (&seats.node, pod.key());
+    let mut refused: Option<Rc<PodStatus>> = None;
+    loop {
+        if refused.is_none() || (pod.is_static() && !seats.impatient) {
+            let ledger = Ledger::of(node.dirs(), &pod);
+            let state =
+                State::begin(&pod, ledger.lasting(), &ledger.logged_attempts(&pod), Timestamp::now(), Uptime::now());
+            let will_run = state.ending.is_none() && pod.metadata.deletion_timestamp.is_none();
+            match if will_run { seats.admit(&pod, &node.facts()) } else { Ok(Vec::new()) } {
+                Ok(warnings) => {
+                    for warning in warnings {
+                        node.events().warning(&Subject::pod(&pod), "UnsupportedField", warning);
+                    }
+                    return Some((pod, state));
+                }
+                Err(refusal) if refused.as_ref().is_some_and(|shown| shown.reason == refusal.reason) => {}
+                Err(refusal) => refused = Some(Rc::new(refuse(seats, &pod, &refusal))),
+            }
+        }
+        let runtime = Rc::new(PodRuntime { released: true, ..PodRuntime::default() });
+        node.publish(&key, refused.clone().map(|status| PodView { pod: pod.clone(), status, runtime }));
+        seat.bell.rung().await;
+        let Some(wanted) = seat.wanted().filter(|wanted| wanted.key() == key && !seats.halting.get()) else {
+            node.publish(&key, None);
+            return None;
+        };
+        pod = wanted;
+    }
+}
+
+fn refuse(seats: &Seats, pod: &Pod, refusal: &prepare::Refusal) -> PodStatus {
+    seats.node.events().warning(&Subject::pod(pod), &refusal.reason, refusal.message.clone());
+    PodStatus {
+        observed_generation: pod.metadata.generation,
+        phase: Phase::Failed,
+        reason: refusal.reason.clone(),
+        message: format!("Pod was rejected: {}", refusal.message),
+        start_time: Some(Timestamp::now()),
+        qos_class: Some(prepare::qos(pod)),
+        ..PodStatus::default()
+    }
+}
+
+impl PodTask {
+    /// Whether this pod should keep running until an edit of it is ready to.
+    pub(super) fn is_worth_keeping(&self) -> bool {
+        let state = self.life.state();
+        let in_this_boot = |run: &crate::node::lifecycle::Run| run.started > Uptime::default();
+        state.ending.is_none() && state.slots.iter().any(|slot| slot.run.as_deref().is_some_and(in_this_boot))
+    }
+
+    /// Ends this pod once `next` would be admitted and has all its images.
+    pub(super) fn prepare_successor(&mut self, next: Arc<Pod>) {
+        if self.successor == Some(next.key()) {
+            return;
+        }
+        self.abandon_successor();
+        self.successor = Some(next.key());
+        let seats = self.shared.seats.clone();
+        self.jobs.start(Job::Successor, async move {
+            let mut failures = 0;
+            while let Err(cause) = ready_to_run(&seats, &next).await {
+                let message = format!("The previous version keeps running, since the edit cannot start: {cause}");
+                seats.node.events().warning(&Subject::pod(&next), "EditNotApplied", message);
+                failures += 1;
+                smol::Timer::after(pull_back_off(failures)).await;
+            }
+            Message::Input(Input::End(Cause::Removed))
+        });
+    }
+
+    pub(super) fn abandon_successor(&mut self) {
+        self.successor = None;
+        self.jobs.cancel(Job::Successor);
+    }
+}
+
+async fn ready_to_run(seats: &Seats, pod: &Arc<Pod>) -> Result<(), String> {
+    let ctx = context(&seats.node, pod);
+    seats.admit(pod, &ctx.facts).map_err(|refusal| refusal.message)?;
+    for container in pod.all_containers() {
+        let image = pull::image_for(&ctx, seats.node.images(), container).await;
+        image.map_err(|obstacle| format!("container {}: {}", container.name, obstacle.message))?;
+    }
+    Ok(())
+}

@@ -1,0 +1,234 @@
+//! Carries out the lifecycle's decisions on single containers.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::jobs::Job;
+use super::{Message, PodTask, Shared, now};
+use crate::api::events::Subject;
+use crate::model::{Container, ContainerUser, LinuxContainerUser, Pod};
+use crate::node::lifecycle::{Exit, Input, Launch, Obstacle, ProbeKind, Run};
+use crate::node::probe::{self, Target};
+use crate::node::{PodContext, prepare, pull};
+use crate::runtime::{self, ContainerSpec, Keeper, Record, Sandbox, logs, signal_number};
+use crate::sys::clock::{Timestamp, Uptime};
+use crate::sys::pool::DISK;
+use crate::sys::{Result, mount, random_u64};
+
+/// A running container, for a job to own.
+struct Aim {
+    keeper: Keeper,
+    pod: Arc<Pod>,
+    index: usize,
+    id: String,
+    pod_ip: Option<IpAddr>,
+}
+
+impl Aim {
+    fn target(&self) -> Option<Target<'_>> {
+        let container = self.pod.all_containers().nth(self.index)?;
+        Some(Target { pod: &self.pod, container, id: &self.id, pod_ip: self.pod_ip })
+    }
+}
+
+fn obstacle(reason: &str, message: &dyn ToString) -> Obstacle {
+    Obstacle { reason: reason.to_owned(), message: message.to_string() }
+}
+
+fn launch_of(record: &Record) -> Launch {
+    let linux = LinuxContainerUser { uid: record.uid, gid: record.gid, supplemental_groups: record.groups.clone() };
+    Launch { started_at: record.started_at, started: record.started, user: ContainerUser { linux } }
+}
+
+impl PodTask {
+    /// Settles the launches that an earlier agent had begun, by what the keeper knows.
+    pub(super) fn adopt(mut self: Box<Self>, live: &[Record]) -> Box<Self> {
+        for index in 0..self.life.state().slots.len() {
+            let Some(run) = &self.life.state().slots[index].launching else { continue };
+            let input = match live.iter().find(|record| record.id == run.id) {
+                Some(record) => Input::Launched(index, Ok(launch_of(record))),
+                None => Input::NotLaunched(index, obstacle("CreateContainerError", &"the agent was restarted")),
+            };
+            self.life.handle(input, now());
+            self.life.handle(Input::Nudge, now());
+        }
+        self
+    }
+
+    fn pod_ip(&self) -> Option<IpAddr> {
+        if self.life.pod().spec.host_network {
+            self.shared.node().facts().ip
+        } else {
+            self.life.state().pod_ip.parse().ok()
+        }
+    }
+
+    fn aim(&self, index: usize) -> Option<Aim> {
+        let id = self.life.state().slots.get(index)?.running()?.id.clone();
+        Some(Aim {
+            keeper: self.shared.node().keeper().clone(),
+            pod: self.life.pod().clone(),
+            index,
+            id,
+            pod_ip: self.pod_ip(),
+        })
+    }
+
+    pub(super) fn prepare(&mut self, index: usize, attempt: u32) {
+        let (shared, sandbox) = (self.shared.clone(), self.sandbox.clone());
+        let mut ctx = PodContext { pod_ip: self.pod_ip(), ..shared.context() };
+        for (container, slot) in ctx.pod.all_containers().zip(&self.life.state().slots) {
+            ctx.running.extend(slot.running().map(|run| (container.name.clone(), run.id.clone())));
+        }
+        self.jobs.start(Job::Container(index), async move {
+            let Some(container) = ctx.pod.all_containers().nth(index) else { return Message::Nothing };
+            Message::Prepared(index, prepare_run(&shared, &ctx, container, &sandbox, attempt).await)
+        });
+    }
+
+    pub(super) fn launch(&mut self, index: usize, saved: Result<()>) {
+        let Some(spec) = self.prepared.take() else { return };
+        let keeper = self.shared.node().keeper().clone();
+        self.jobs.start(Job::Errand, async move {
+            Message::Input(match saved {
+                Err(error) => Input::NotLaunched(index, obstacle("CreateContainerError", &error)),
+                Ok(()) => match keeper.start(&spec).await {
+                    Ok(record) => Input::Launched(index, Ok(launch_of(&record))),
+                    Err(error) => Input::Launched(index, Err(error.to_string())),
+                },
+            })
+        });
+    }
+
+    pub(super) fn watch(&mut self, index: usize) {
+        let (Some(aim), Some(run)) = (self.aim(index), &self.life.state().slots[index].run) else { return };
+        let (shared, attempt) = (self.shared.clone(), run.attempt);
+        self.jobs.start(Job::Errand, async move {
+            let runtime::Exit { code, oom_killed, finished_at, finished } = wait(&aim.keeper, &aim.id).await;
+            let (Aim { pod, id, .. }, ledger) = (aim, shared.ledger.clone());
+            let dir = shared.context().container_dir(&id);
+            let message = DISK.run(move || {
+                let read = |found: &Container| {
+                    prepare::termination_message(&pod, found, &dir, code != Some(0), &ledger.log(&found.name, attempt))
+                };
+                Ok(pod.all_containers().nth(index).map(read).unwrap_or_default())
+            });
+            let message = message.await.unwrap_or_default();
+            Message::Input(Input::Exited(index, Exit { code, oom_killed, message, finished_at, finished }))
+        });
+    }
+
+    pub(super) fn run_hook(&mut self, index: usize, post_start: bool) {
+        let Some(aim) = self.aim(index) else { return };
+        self.jobs.start(Job::Container(index), async move {
+            let Some(target) = aim.target() else { return Message::Nothing };
+            let hooks = target.container.lifecycle.as_deref();
+            let result =
+                match hooks.and_then(|hooks| if post_start { &hooks.post_start } else { &hooks.pre_stop }.as_ref()) {
+                    Some(hook) => probe::run_hook(&aim.keeper, &target, hook).await.map_err(|error| error.to_string()),
+                    None => Ok(()),
+                };
+            Message::Input(if post_start {
+                Input::PostStartDone(index, result)
+            } else {
+                Input::PreStopDone(index, result)
+            })
+        });
+    }
+
+    pub(super) fn run_probe(&mut self, index: usize, kind: ProbeKind) {
+        let Some(aim) = self.aim(index) else { return };
+        self.jobs.start(Job::Container(index), async move {
+            let Some((probe, target)) = aim.target().and_then(|target| Some((kind.of(target.container)?, target)))
+            else {
+                return Message::Nothing;
+            };
+            Message::Input(Input::Probed(index, kind, probe::run_probe(&aim.keeper, &target, probe).await))
+        });
+    }
+
+    pub(super) fn signal(&mut self, index: usize, signal: i32) {
+        let Some(aim) = self.aim(index) else { return };
+        self.errand(async move { aim.keeper.signal(&aim.id, signal).await });
+    }
+
+    pub(super) fn discard(&mut self, id: String) {
+        let (node, dir) = (self.shared.seats.node.clone(), self.shared.context().container_dir(&id));
+        self.errand(async move {
+            node.keeper().forget(&id).await?;
+            node.images().release(&id)?;
+            DISK.run(move || mount::remove_tree(&dir)).await
+        });
+    }
+
+    pub(super) fn remove_log(&mut self, index: usize, attempt: u32) {
+        let Some(container) = self.life.pod().all_containers().nth(index) else { return };
+        let log = self.shared.ledger.log(&container.name, attempt);
+        self.errand(DISK.run(move || logs::remove(&log)));
+    }
+
+    /// Work whose failure changes no decision, and is only reported.
+    fn errand(&mut self, work: impl Future<Output = Result<()>> + 'static) {
+        let shared = self.shared.clone();
+        self.jobs.start(Job::Errand, async move {
+            work.await.unwrap_or_else(|error| shared.warn("FailedKillPod", &error));
+            Message::Nothing
+        });
+    }
+}
+
+async fn prepare_run(
+    shared: &Shared,
+    ctx: &PodContext,
+    container: &Container,
+    sandbox: &Sandbox,
+    attempt: u32,
+) -> Result<(Box<Run>, Box<ContainerSpec>), Obstacle> {
+    let node = shared.node();
+    let image = pull::image_for(ctx, node.images(), container).await?;
+    if ctx.pod.spec.ephemeral_containers.iter().any(|added| added.name == container.name) {
+        // It may be the first to mount one of the pod's volumes.
+        shared.refresh_volumes().await.map_err(|error| obstacle("CreateContainerConfigError", &error))?;
+    }
+    let volumes = shared.volumes.lock().await;
+    let volumes = volumes.as_ref().ok_or_else(|| obstacle("CreateContainerError", &"the volumes are not set up"))?;
+    let id = format!("{:016x}{:016x}", random_u64(), random_u64());
+    let log = shared.ledger.log(&container.name, attempt);
+    let spec = prepare::container(ctx, container, &image, volumes, sandbox, &id, &log).await;
+    let spec = spec.map_err(|refusal| obstacle(&refusal.reason, &refusal.message))?;
+    for limit in Vec::new()
+    /* SHIM3 */
+    {
+        ctx.events.warning(&Subject::container(&ctx.pod, &container.name), "LimitNotEnforced", limit);
+    }
+    node.images().hold(&image, &id).map_err(|error| obstacle("CreateContainerError", &error))?;
+    let run = Run {
+        id,
+        attempt,
+        asked_image: container.image.clone(),
+        stop_signal: signal_number(&image.config.stop_signal).unwrap_or(libc::SIGTERM),
+        image: image.name,
+        image_id: image.digest_ref,
+        ..Run::default()
+    };
+    Ok((Box::new(run), Box::new(spec)))
+}
+
+/// Takes a container for lost only on the keeper's word, since starting another could make it run twice.
+async fn wait(keeper: &Keeper, id: &str) -> runtime::Exit {
+    loop {
+        if let Ok(exit) = keeper.wait(id).await {
+            return exit;
+        }
+        if keeper.list().await.is_ok_and(|known| known.iter().all(|record| record.id != id)) {
+            return runtime::Exit {
+                code: None,
+                oom_killed: false,
+                finished_at: Timestamp::now(),
+                finished: Uptime::now(),
+            };
+        }
+        smol::Timer::after(Duration::from_secs(1)).await;
+    }
+}

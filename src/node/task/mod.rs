@@ -1,0 +1,348 @@
+//! One task for each pod: it owns the lifecycle, saves it, and carries out what it decides.
+
+mod admission;
+mod containers;
+mod jobs;
+mod sandbox;
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use smol::future::{FutureExt, pending};
+use smol::lock::Mutex;
+
+use super::ledger::{Inherited, Ledger};
+use super::lifecycle::{Action, Cause, Input, Lifecycle, Now, Obstacle, Run, State};
+use super::seats::{Bell, Seat, Seats};
+use super::volumes::Volumes;
+use super::{ContainerView, Node, PodContext, PodRuntime, PodView, prepare};
+use crate::api::events::Subject;
+use crate::model::{Pod, PodStatus, ToJson};
+use crate::runtime::{ContainerSpec, Record, Sandbox};
+use crate::sys::clock::{Timestamp, Uptime};
+use crate::sys::pool::DISK;
+use crate::sys::task::{Task, spawn};
+use crate::sys::{Error, Result};
+use jobs::{Job, Jobs};
+
+/// Runs the seat's pods, one after another, until no source wants one there.
+pub async fn occupy(seats: Rc<Seats>, name: String, seat: Rc<Seat>, mut inherited: Option<(Inherited, Vec<Record>)>) {
+    loop {
+        seat.shown.set(true);
+        let task = match (inherited.take(), seat.wanted().filter(|_| !seats.halting.get())) {
+            (Some((Inherited { pod, state }, live)), _) => PodTask::new(&seats, &seat, pod, state).adopt(&live),
+            (None, Some(pod)) => match admission::admit(&seats, &seat, pod).await {
+                Some((pod, state)) => PodTask::new(&seats, &seat, pod, state),
+                None => continue,
+            },
+            (None, None) => return seats.vacate(&name),
+        };
+        task.run().await;
+        seat.inherited.take();
+    }
+}
+
+/// What a job reports.
+enum Message {
+    Input(Input),
+    Sandbox(Result<(Sandbox, String)>),
+    Prepared(usize, Result<(Box<Run>, Box<ContainerSpec>), Obstacle>),
+    Bell,
+    Nothing,
+}
+
+/// What the task shares with its jobs.
+struct Shared {
+    seats: Rc<Seats>,
+    ledger: Ledger,
+    volumes: Mutex<Option<Volumes>>,
+    refresh: Bell,
+    /// The latest version of the pod, for jobs that outlive an update.
+    pod: std::cell::RefCell<Arc<Pod>>,
+}
+
+impl Shared {
+    fn node(&self) -> &Node {
+        &self.seats.node
+    }
+
+    fn context(&self) -> PodContext {
+        context(self.node(), &self.pod.borrow())
+    }
+}
+
+fn context(node: &Node, pod: &Arc<Pod>) -> PodContext {
+    let Ledger { run_dir, state_dir, .. } = Ledger::of(node.dirs(), pod);
+    PodContext {
+        pod: pod.clone(),
+        facts: node.facts(),
+        objects: node.objects().clone(),
+        events: node.events().clone(),
+        dirs: node.parts.dirs.clone(),
+        state_dir,
+        run_dir,
+        pod_ip: None,
+        running: Default::default(),
+    }
+}
+
+struct PodTask {
+    shared: Rc<Shared>,
+    seat: Rc<Seat>,
+    life: Lifecycle,
+    jobs: Jobs,
+    status: Rc<PodStatus>,
+    sandbox: Sandbox,
+    /// Between `Prepared` and the `Launch` that follows it at once.
+    prepared: Option<Box<ContainerSpec>>,
+    /// The key of the edit whose images are being fetched.
+    successor: Option<String>,
+    tear_down_due: bool,
+    /// What the lasting record holds, or will once `lasting_write` has ended.
+    lasting: String,
+    lasting_write: Option<Task>,
+}
+
+fn now() -> Now {
+    Now { uptime: Uptime::now(), wall: Timestamp::now() }
+}
+
+impl PodTask {
+    fn new(seats: &Rc<Seats>, seat: &Rc<Seat>, pod: Arc<Pod>, state: State) -> Box<Self> {
+        let ledger = Ledger::of(seats.node.dirs(), &pod);
+        let lasting = ledger.lasting().map(|state| state.to_value().to_string()).unwrap_or_default();
+        let shared = Shared {
+            seats: seats.clone(),
+            ledger,
+            volumes: Mutex::new(None),
+            refresh: Bell::default(),
+            pod: pod.clone().into(),
+        };
+        Box::new(Self {
+            shared: Rc::new(shared),
+            seat: seat.clone(),
+            life: Lifecycle::new(pod, state, now()),
+            jobs: Jobs::default(),
+            status: Rc::default(),
+            sandbox: Sandbox::default(),
+            prepared: None,
+            successor: None,
+            tear_down_due: false,
+            lasting,
+            lasting_write: None,
+        })
+    }
+
+    async fn run(mut self: Box<Self>) {
+        self.follow_seat();
+        self.update_status();
+        self.publish();
+        loop {
+            let (actions, deadline) = self.life.poll(now());
+            let mut saved = Ok(());
+            if self.life.take_changed() {
+                self.update_status();
+                saved = self.save().await;
+                self.publish();
+            }
+            for action in actions {
+                self.act(action, &saved);
+            }
+            if self.tear_down_due && !self.jobs.any(Job::Errand) {
+                self.tear_down();
+            }
+            let leaving =
+                self.shared.seats.halting.get() || matches!(self.life.cause(), Some(Cause::Removed | Cause::Halted));
+            if leaving && self.life.is_released() {
+                return self.leave().await;
+            }
+            let message = self.next(deadline).await;
+            self.receive(message);
+        }
+    }
+
+    async fn next(&mut self, deadline: Option<Uptime>) -> Message {
+        let bell = async {
+            self.seat.bell.rung().await;
+            Message::Bell
+        };
+        let timer = async {
+            match deadline {
+                Some(deadline) => deadline.timer().await,
+                None => pending().await,
+            };
+            Message::Nothing
+        };
+        bell.or(self.jobs.next()).or(timer).await
+    }
+
+    fn receive(&mut self, message: Message) {
+        let input = match message {
+            Message::Input(input) => input,
+            Message::Sandbox(Err(error)) => Input::SandboxReady(Err(error.to_string())),
+            Message::Sandbox(Ok((sandbox, ip))) => {
+                self.sandbox = sandbox;
+                self.keep_volumes_fresh();
+                Input::SandboxReady(Ok(ip))
+            }
+            Message::Prepared(index, prepared) => {
+                let (run, spec) =
+                    prepared.map_or_else(|obstacle| (Err(obstacle), None), |(run, spec)| (Ok(run), Some(spec)));
+                self.prepared = spec;
+                Input::Prepared(index, run)
+            }
+            Message::Bell => return self.follow_seat(),
+            Message::Nothing => return,
+        };
+        let give_up = match &input {
+            _ if !self.shared.seats.impatient => None,
+            Input::VolumesReady(Err(message)) | Input::SandboxReady(Err(message)) => Some(message.clone()),
+            Input::Prepared(_, Err(why)) | Input::NotLaunched(_, why) => {
+                Some(format!("{}: {}", why.reason, why.message))
+            }
+            _ => None,
+        };
+        self.life.handle(input, now());
+        if let Some(message) = give_up {
+            self.life.handle(Input::Fail { reason: "CannotStart", message }, now());
+        }
+    }
+
+    /// Catches up with what the sources want in this seat.
+    fn follow_seat(&mut self) {
+        let (current, wanted) = (self.life.pod().clone(), self.seat.wanted());
+        let mut stirred = self.seat.stirred.take();
+        match wanted {
+            Some(pod) if pod.key() == current.key() => {
+                self.abandon_successor();
+                if !Arc::ptr_eq(&pod, &current) {
+                    let (old, new) = (&current.metadata, &pod.metadata);
+                    stirred |= old.generation != new.generation
+                        || old.labels != new.labels
+                        || old.annotations != new.annotations;
+                    self.life.handle(Input::Updated(pod), now());
+                    self.shared.pod.replace(self.life.pod().clone());
+                }
+            }
+            Some(pod) if self.is_worth_keeping() => self.prepare_successor(pod),
+            _ => {
+                self.abandon_successor();
+                self.life.handle(Input::End(Cause::Removed), now());
+            }
+        }
+        if self.shared.seats.halting.get() {
+            self.abandon_successor();
+            self.life.handle(Input::End(Cause::Halted), now());
+        } else if stirred {
+            self.life.handle(Input::Nudge, now());
+            self.shared.refresh.ring();
+        }
+    }
+
+    fn act(&mut self, action: Action, saved: &Result<()>) {
+        match action {
+            Action::SetUpVolumes => self.set_up_volumes(),
+            Action::CreateSandbox => self.create_sandbox(),
+            Action::Prepare { index, attempt } => self.prepare(index, attempt),
+            Action::Launch(index) => self.launch(index, saved.clone()),
+            Action::Watch(index) => self.watch(index),
+            Action::PostStart(index) => self.run_hook(index, true),
+            Action::PreStop(index) => self.run_hook(index, false),
+            Action::Probe(index, kind) => self.run_probe(index, kind),
+            Action::Cancel(index) => self.jobs.cancel(Job::Container(index)),
+            Action::Signal(index, signal) => self.signal(index, signal),
+            Action::Discard { id } => self.discard(id),
+            Action::RemoveLog { index, attempt } => self.remove_log(index, attempt),
+            Action::TearDown => self.tear_down_due = true,
+            Action::Event { index, warning, reason, message } => {
+                let (pod, events) = (self.life.pod(), self.shared.node().events());
+                let container = index.and_then(|index| pod.all_containers().nth(index));
+                let subject = container.map_or_else(|| Subject::pod(pod), |found| Subject::container(pod, &found.name));
+                if warning {
+                    events.warning(&subject, reason, message)
+                } else {
+                    events.normal(&subject, reason, message)
+                }
+            }
+        }
+    }
+
+    fn update_status(&mut self) {
+        let host_ip = self.shared.node().facts().ip.map(|ip| ip.to_string()).unwrap_or_default();
+        let status = self.life.status(&host_ip, Timestamp::now());
+        if status != *self.status {
+            self.status = Rc::new(status);
+        }
+    }
+
+    /// An error means that a launch could be forgotten, and so repeated.
+    async fn save(&mut self) -> Result<()> {
+        let (pod, state, ledger) = (self.life.pod(), self.life.state(), &self.shared.ledger);
+        ledger.save(pod, state)?;
+        let Some(lasting) = self.life.lasting() else { return Ok(()) };
+        let binding = lasting.outcome.is_some() || lasting.slots.iter().any(|slot| slot.run.is_some());
+        let json = lasting.to_value().to_string();
+        // A record that holds only the start time waits until a container runs, to keep its fsync off that path.
+        if json == self.lasting || !(binding || state.slots.iter().any(|slot| slot.run.is_some())) {
+            return Ok(());
+        }
+        if let Some(earlier) = self.lasting_write.take() {
+            earlier.await;
+        }
+        let (ledger, bytes, shared) = (ledger.clone(), json.clone(), self.shared.clone());
+        let write = async move {
+            let written = DISK.run(move || ledger.save_lasting(&bytes)).await;
+            written.inspect_err(|error| shared.warn("FailedSave", error))
+        };
+        if binding {
+            write.await?;
+        } else {
+            self.lasting_write = Some(spawn(async move { drop(write.await) }));
+        }
+        self.lasting = json;
+        Ok(())
+    }
+
+    fn publish(&self) {
+        let (pod, state, ledger) = (self.life.pod(), self.life.state(), &self.shared.ledger);
+        let containers = pod.all_containers().zip(&state.slots).enumerate().filter_map(|(index, (container, slot))| {
+            let run = slot.run.as_ref()?;
+            Some(ContainerView {
+                name: container.name.clone(),
+                id: run.id.clone(),
+                running: run.end.is_none(),
+                cgroup: prepare::container_cgroup(pod, &run.id),
+                log: ledger.log(&container.name, run.attempt),
+                previous_log: self.life.last_run(index).map(|last| ledger.log(&container.name, last.attempt)),
+            })
+        });
+        let runtime = PodRuntime {
+            netns: self.sandbox.net.clone().filter(|_| state.has_sandbox),
+            cgroup: prepare::pod_cgroup(pod),
+            containers: containers.collect(),
+            released: self.life.is_released() && state.outcome.is_some(),
+        };
+        // A static pod's successor may want the same host ports, and only takes the seat after the tear-down.
+        let holds = if pod.is_static() { !self.life.is_released() } else { state.outcome.is_none() };
+        self.shared.seats.hold(&self.seat, holds.then_some(pod));
+        let view = PodView { pod: pod.clone(), status: self.status.clone(), runtime: Rc::new(runtime) };
+        self.shared.node().publish(&pod.key(), Some(view));
+    }
+
+    async fn leave(mut self: Box<Self>) {
+        if let Some(write) = self.lasting_write.take() {
+            write.await;
+        }
+        let (ledger, erase) = (self.shared.ledger.clone(), self.life.cause() == Some(Cause::Removed));
+        if let Err(error) = DISK.run(move || if erase { ledger.erase() } else { ledger.close() }).await {
+            self.shared.warn("FailedKillPod", &error);
+        }
+        self.shared.node().publish(&self.life.pod().key(), None);
+    }
+}
+
+impl Shared {
+    fn warn(&self, reason: &'static str, error: &Error) {
+        self.node().events().warning(&Subject::pod(&self.pod.borrow()), reason, error.to_string());
+    }
+}
