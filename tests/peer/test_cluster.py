@@ -37,7 +37,9 @@ def test_the_node_describes_itself_and_then_keeps_quiet(peer: Peer) -> None:
 
     def patches() -> list[str]:
         metrics = peer.kubectl("get", "--raw=/metrics").stdout
-        return re.findall(r'^apiserver_request_total.*resource="(?:pods|nodes)".*"status",verb="PATCH".*', metrics, re.M)
+        return re.findall(
+            r'^apiserver_request_total.*resource="(?:pods|nodes)".*"status",verb="PATCH".*', metrics, re.M
+        )
 
     before, containers = patches(), running(node)
     node.stop(keep_pods=True)
@@ -139,7 +141,9 @@ def test_status_leaves_others_conditions_and_is_final_before_the_pod_goes(peer: 
     ready(peer, "pod/web")
 
     peer.kubectl("delete", "pod/web", "--wait=false")
-    pod = wait_for("its deletion", lambda: (it := peer.get("pod/web"))["metadata"]["deletionGracePeriodSeconds"] == 0 and it)
+    pod = wait_for(
+        "its deletion", lambda: (it := peer.get("pod/web"))["metadata"]["deletionGracePeriodSeconds"] == 0 and it
+    )
     assert pod["status"]["phase"] == "Failed" and conditions(pod)[gate] == "True"
     assert pod["status"]["containerStatuses"][0]["state"]["terminated"]["exitCode"] == 7
     peer.kubectl("patch", "pod/web", "--type=merge", '--patch={"metadata":{"finalizers":null}}')
@@ -182,7 +186,10 @@ def test_a_static_pod_has_a_mirror(peer: Peer) -> None:
     manifest["spec"]["containers"][0].update(
         volumeMounts=[{"name": name, "mountPath": f"/{name}"} for name in "cp"],
         envFrom=[{"configMapRef": {"name": "local"}}],
-        env=[{"name": "B", "valueFrom": {"secretKeyRef": {"name": "local", "key": "b"}}}, {"name": "PLAIN", "value": "3"}],
+        env=[
+            {"name": "B", "valueFrom": {"secretKeyRef": {"name": "local", "key": "b"}}},
+            {"name": "PLAIN", "value": "3"},
+        ],
     )
     write_manifest(node, "web", config_map, secret, manifest)
 

@@ -154,5 +154,7 @@ def test_an_unusable_kubeconfig_stops_the_start(peer: Peer) -> None:
         (kubeconfig(peer.tmp / "lost", {"client-certificate": "c", "client-key": "k"}), "c does not exist"),
         (kubeconfig(peer.tmp / "other", other), "Give --node-name other"),
     ):
-        done = peer.coracle("run", "--node-name=coracle", f"--kubeconfig={config}", f"--manifests={peer.tmp}/m", check=False)
+        done = peer.coracle(
+            "run", "--node-name=coracle", f"--kubeconfig={config}", f"--manifests={peer.tmp}/m", check=False
+        )
         assert done.returncode == 1 and str(config) in done.stderr and want in done.stderr, done.stderr

@@ -215,7 +215,9 @@ impl Api for Remote {
                 {}
                 Ok(())
             });
-            let _ = pumped.map_err(|failure| sender.send_blocking(Err(failure)));
+            if let Err(failure) = pumped {
+                let _ = sender.send_blocking(Err(failure));
+            }
         };
         pool::spawn_thread("watch", Box::new(pump))?;
         Ok(Watch::new(changes, Box::new(move || Agent::clone(&agent).shutdown())))

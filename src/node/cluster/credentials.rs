@@ -153,7 +153,7 @@ impl Credentials {
         loop {
             let Err(failure) = self.attempt(old.as_ref(), &mut key).await else { return retry.succeeded(to) };
             retry.wait(to, &failure).await;
-            if !self.lacking && self.certificate().await != old {
+            if old.is_some() && self.certificate().await != old {
                 return;
             }
         }

@@ -55,7 +55,8 @@ pub async fn run(cluster: Rc<Cluster>) {
 async fn give_way(cluster: &Cluster, patient_until: Uptime) {
     loop {
         let patient = Uptime::now() < patient_until;
-        if !cluster.ledger.borrow().is_writing() && !(patient && cluster.ledger.borrow().is_holding()) {
+        let status_due = cluster.ledger.borrow().is_writing() || (patient && cluster.ledger.borrow().is_holding());
+        if !status_due {
             return;
         }
         cluster.ledger_reviewed.wait().or(sleep_until(patient.then_some(patient_until))).await;

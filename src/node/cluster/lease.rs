@@ -20,14 +20,18 @@ pub async fn run(cluster: Rc<Cluster>, remote: Remote) {
     let (mut held, mut retry) = (None, Retry::default());
     loop {
         let renewed = timeout(INTERVAL, renew(&cluster, &remote, held.take())).await;
-        match renewed.unwrap_or_else(|| Err(Failure::new(0, "the API server does not answer"))) {
+        let renewed = renewed.unwrap_or_else(|| {
+            remote.disconnect();
+            Err(Failure::new(0, "the API server does not answer"))
+        });
+        match renewed {
             Ok(lease) => {
                 held = Some(lease);
                 retry.succeeded("renew the lease");
                 smol::Timer::after(jitter(INTERVAL, 1000, 1040)).await;
             }
             Err(failure) => {
-                // Only at the start of an outage: later, a slow link may be carrying a list that needs its time.
+                // Perhaps the node's address has changed, which leaves the watches silent.
                 if failure.code == 0 && !retry.is_failing() {
                     remote.disconnect();
                 }

@@ -2,6 +2,8 @@
 
 mod data;
 mod services;
+#[cfg(test)]
+mod tests;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;

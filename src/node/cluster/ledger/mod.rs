@@ -152,12 +152,12 @@ impl Ledger {
             if room == 0 {
                 break;
             }
-            let views = names.iter().zip(local.views).filter(|(found, _)| *found == name).map(|(_, view)| view);
+            let mut views = names.iter().zip(local.views).filter(|(found, _)| *found == name).map(|(_, view)| view);
             let need = match &mut slot.served {
                 _ if now < slot.resume => Need::Until(slot.resume),
                 Some(served) => served.need(&Vec::from_iter(views), local.seen_all, now),
                 None => {
-                    let wanted = views.filter(|view| local.registered && view.pod.is_static()).next_back();
+                    let wanted = views.find(|view| local.registered && view.pod.is_static());
                     wanted.map_or(Need::Nothing, |view| Need::Write(Action::Mirror(view.pod.clone())))
                 }
             };

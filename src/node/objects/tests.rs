@@ -1,0 +1,104 @@
+//! Who may read what, and how many requests it takes, against an `Api` with scripted answers.
+
+use std::collections::VecDeque;
+
+use smol::future::{yield_now, zip};
+
+use super::*;
+use crate::api::{Page, Selector, Watch};
+use crate::sys::task::{Boxed, block_on};
+
+struct Scripted(RefCell<VecDeque<Reply<Value>>>);
+
+impl Api for Scripted {
+    fn get<'a>(&'a self, _: &'a Address) -> Boxed<'a, Reply<Object>> {
+        Box::pin(async {
+            yield_now().await;
+            Ok(Object::from_value(&self.0.borrow_mut().pop_front().expect("one request too many")?)?)
+        })
+    }
+
+    fn list<'a>(&'a self, _: &'a Address, _: &'a Selector, _: &'a str) -> Boxed<'a, Reply<Page>> {
+        unreachable!()
+    }
+
+    fn watch(&self, _: &Address, _: &Selector, _: &str) -> Reply<Watch> {
+        unreachable!()
+    }
+
+    fn create<'a>(&'a self, _: &'a Address, _: &'a Value) -> Boxed<'a, Reply<Object>> {
+        unreachable!()
+    }
+
+    fn update<'a>(&'a self, _: &'a Address, _: &'a Value) -> Boxed<'a, Reply<Object>> {
+        unreachable!()
+    }
+
+    fn patch<'a>(&'a self, _: &'a Address, _: &'a Value) -> Boxed<'a, Reply<Object>> {
+        unreachable!()
+    }
+
+    fn delete<'a>(&'a self, _: &'a Address, _: &'a Value) -> Boxed<'a, Reply<()>> {
+        unreachable!()
+    }
+}
+
+fn objects(answers: &[Reply<Value>]) -> Objects {
+    Objects::new(Some(Rc::new(Scripted(RefCell::new(answers.to_vec().into())))))
+}
+
+fn pod(source: &str) -> Pod {
+    let metadata = json!({"namespace": "default", "annotations": {"kubernetes.io/config.source": source}});
+    Pod::from_value(&json!({"metadata": metadata})).unwrap()
+}
+
+fn config_map(text: &str) -> Value {
+    json!({"kind": "ConfigMap", "metadata": {"name": "c"}, "data": {"k": text}})
+}
+
+async fn read(objects: &Objects, source: &str) -> Option<String> {
+    let data = objects.config_map(&pod(source), "c").await.unwrap()?;
+    String::from_utf8(data.entries["k"].clone()).ok()
+}
+
+#[test]
+fn static_pods_read_the_folder_and_others_the_api() {
+    let objects = objects(&[Err(Failure::new(404, "none"))]);
+    let (changes, secret) = (objects.folder_changes(), json!({"kind": "Secret", "metadata": {"name": "s"}}));
+    let folder = || [config_map("local"), secret.clone()].map(|value| Object::from_value(&value).unwrap()).to_vec();
+    objects.set_folder(folder());
+    assert!(changes.try_recv().is_ok());
+    objects.set_folder(folder());
+    assert!(changes.try_recv().is_err());
+    assert_eq!(block_on(read(&objects, "file")).as_deref(), Some("local"));
+    assert_eq!(block_on(read(&objects, "api")), None);
+    assert!(block_on(objects.config_map(&pod("file"), "s")).unwrap().is_none());
+    assert!(block_on(objects.token(&pod("file"), "", 600)).is_err());
+}
+
+#[test]
+fn an_answer_is_shared_but_never_with_a_pod_that_came_after_it() {
+    let objects = objects(&[Ok(config_map("old")), Ok(config_map("new"))]);
+    let old = Some("old".to_owned());
+    assert_eq!(block_on(zip(read(&objects, "api"), read(&objects, "api"))), (old.clone(), old));
+    std::thread::sleep(Duration::from_millis(1));
+    objects.note_new_pod();
+    assert_eq!(block_on(read(&objects, "api")).as_deref(), Some("new"));
+}
+
+#[test]
+fn a_lagging_authorizer_is_waited_for_and_a_firm_one_reported() {
+    let refused = Err(Failure::new(403, "no relationship found"));
+    let lagging = objects(&[refused.clone(), refused.clone(), Ok(config_map("late"))]);
+    assert_eq!(block_on(read(&lagging, "api")).as_deref(), Some("late"));
+    let error = block_on(objects(&vec![refused; 8]).secret(&pod("api"), "s")).err().unwrap();
+    assert_eq!(error.to_string(), "cannot fetch Secret default/s: no relationship found");
+}
+
+#[test]
+fn string_data_overrides_data() {
+    let secret = json!({"kind": "Secret", "data": {"a": "AP\n8=", "b": "eA=="}, "stringData": {"b": "y"}});
+    let data = Data::read(&Object::from_value(&secret).unwrap()).unwrap();
+    assert_eq!(data.entries, [("a".into(), vec![0, 255]), ("b".into(), b"y".to_vec())].into());
+    assert_eq!(data.secret_type, "Opaque");
+}
