@@ -86,7 +86,8 @@ pub enum Trust {
     Public,
     PublicAnd(Vec<Certificate>),
     Only(Vec<Certificate>),
-    /// Any server at all.
+    /// Any server at all, even with an X.509 v1 certificate, which webpki cannot read. So its signature goes
+    /// unchecked too: from an unknown key, that proves nothing.
     Insecure,
 }
 
@@ -155,6 +156,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if matches!(self.0, Trust::Insecure) {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
         verify_tls12_signature(message, certificate, signature, &provider().signature_verification_algorithms)
     }
 
@@ -164,6 +168,9 @@ impl ServerCertVerifier for Verifier {
         certificate: &CertificateDer<'_>,
         signature: &DigitallySignedStruct,
     ) -> Result<HandshakeSignatureValid, rustls::Error> {
+        if matches!(self.0, Trust::Insecure) {
+            return Ok(HandshakeSignatureValid::assertion());
+        }
         verify_tls13_signature(message, certificate, signature, &provider().signature_verification_algorithms)
     }
 

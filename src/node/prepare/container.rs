@@ -54,7 +54,7 @@ pub async fn container(
     }
     let (message_file, target) = (dir.join(termination::FILE), container.termination_message_path.clone());
     offer(Mount { source: message_file.clone(), target, ..Mount::default() });
-    for (index, target) in image.config.volumes.iter().enumerate() {
+    for (index, target) in image.config.volumes.iter().filter(|target| !same_place(target, "/")).enumerate() {
         let source = dir.join(format!("volume-{index}"));
         if offer(Mount { source: source.clone(), target: target.clone(), ..Mount::default() }) {
             new_dirs.push(source);

@@ -189,9 +189,9 @@ async fn prepare_run(
     let image = pull::image_for(ctx, node.images(), container).await?;
     if ctx.pod.spec.ephemeral_containers.iter().any(|added| added.name == container.name) {
         // It may be the first to mount one of the pod's volumes.
-        shared.refresh_volumes().await.map_err(|error| obstacle("CreateContainerConfigError", &error))?;
+        shared.refresh_volumes().await.unwrap_or_else(|error| shared.warn("FailedMount", &error));
     }
-    let volumes = shared.volumes.lock().await;
+    let volumes = shared.volumes.borrow().clone();
     let volumes = volumes.as_ref().ok_or_else(|| obstacle("CreateContainerError", &"the volumes are not set up"))?;
     let id = format!("{:016x}{:016x}", random_u64(), random_u64());
     let log = shared.ledger.log(&container.name, attempt);

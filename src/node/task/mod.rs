@@ -55,7 +55,9 @@ enum Message {
 struct Shared {
     seats: Rc<Seats>,
     ledger: Ledger,
-    volumes: Mutex<Option<Volumes>>,
+    volumes: std::cell::RefCell<Option<Volumes>>,
+    /// Held through a refresh. Containers do not take it, so a silent API server holds up no restart.
+    refreshing: Mutex<()>,
     refresh: Bell,
     /// The latest version of the pod, for jobs that outlive an update.
     pod: std::cell::RefCell<Arc<Pod>>,
@@ -114,7 +116,8 @@ impl PodTask {
         let shared = Shared {
             seats: seats.clone(),
             ledger,
-            volumes: Mutex::new(None),
+            volumes: None.into(),
+            refreshing: Mutex::new(()),
             refresh: Bell::default(),
             pod: pod.clone().into(),
         };

@@ -24,9 +24,8 @@ impl PodTask {
         let shared = self.shared.clone();
         self.jobs.start(Job::Errand, async move {
             let made = Volumes::set_up(&shared.context()).await;
-            let mut volumes = shared.volumes.lock().await;
             Message::Input(Input::VolumesReady(
-                made.map(|made| *volumes = Some(made)).map_err(|error| error.to_string()),
+                made.map(|made| *shared.volumes.borrow_mut() = Some(made)).map_err(|error| error.to_string()),
             ))
         });
     }
@@ -114,7 +113,7 @@ async fn destroy(shared: &Shared, keep_data: bool) -> Result<()> {
 async fn upkeep(shared: &Shared) -> Message {
     let refresh = async {
         loop {
-            let due = shared.volumes.lock().await.as_ref().and_then(Volumes::next_refresh);
+            let due = shared.volumes.borrow().as_ref().and_then(Volumes::next_refresh);
             let timer = async {
                 match due {
                     Some(due) => _ = due.timer().await,
@@ -143,10 +142,11 @@ impl Shared {
     /// Boxed, so that an idle pod does not hold room for it.
     pub(super) fn refresh_volumes(&self) -> crate::sys::task::Boxed<'_, Result<()>> {
         Box::pin(async {
-            match self.volumes.lock().await.as_mut() {
-                Some(volumes) => volumes.refresh(&self.context()).await,
-                None => Ok(()),
-            }
+            let _turn = self.refreshing.lock().await;
+            let Some(mut volumes) = self.volumes.borrow().clone() else { return Ok(()) };
+            let refreshed = volumes.refresh(&self.context()).await;
+            self.volumes.replace(Some(volumes));
+            refreshed
         })
     }
 }

@@ -24,10 +24,10 @@ use crate::sys::{Error, Result};
 
 const CHECK_PERIOD: Duration = Duration::from_secs(60);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct Volumes(Vec<(String, Ready)>);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 struct Ready {
     path: PathBuf,
     read_only: bool,
