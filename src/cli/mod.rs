@@ -1,5 +1,6 @@
 //! Commands, flags and output. Each command is a file with a `HELP` text and a `run` function.
 
+mod check;
 mod client;
 mod events;
 mod exec;
@@ -47,10 +48,10 @@ pub fn main() -> ExitCode {
 fn dispatch(mut flags: Flags) -> Result<ExitCode> {
     let command = flags.command()?;
     match command.as_str() {
-        // check
         "run" => run::run(flags),
         "stop" => stop::run(flags, false),
         "reset" => stop::run(flags, true),
+        "check" => check::run(flags),
         "pods" => pods::run(flags),
         "events" => events::run(flags),
         "logs" => logs::run(flags),

@@ -1,5 +1,322 @@
-//! Fills in what the API server fills in when an object is created.
+//! Makes of an object what the API server stores on create, short of what its admission plugins add.
 
-use serde_json::Value;
+use base64::Engine;
+use serde_json::{Map, Value, json};
 
-pub fn apply(_object: &mut Value) {}
+use super::fields::{Shape, Struct, Type};
+use super::{FromJson, PodSpec, Quantity, ToJson};
+use crate::sys::clock::Timestamp;
+
+pub(super) const APPARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
+
+/// A default a line: a path as `visit` takes it, whose last step is the field, and JSON.
+const POD_SPEC: &str = r#"dnsPolicy "ClusterFirst"
+restartPolicy "Always"
+schedulerName "default-scheduler"
+securityContext {}
+terminationGracePeriodSeconds 30
+volumes.*.configMap|secret|downwardAPI|projected.defaultMode 420
+volumes.*.hostPath.type ""
+volumes.*.downwardAPI.items.*.fieldRef.apiVersion "v1"
+volumes.*.downwardAPI.items.*.resourceFieldRef.divisor "0"
+volumes.*.projected.sources.*.downwardAPI.items.*.fieldRef.apiVersion "v1"
+volumes.*.projected.sources.*.downwardAPI.items.*.resourceFieldRef.divisor "0"
+volumes.*.projected.sources.*.serviceAccountToken.expirationSeconds 3600
+volumes.*.ephemeral.volumeClaimTemplate.spec.volumeMode "Filesystem"
+volumes.*.iscsi.iscsiInterface "default"
+volumes.*.rbd.pool "rbd"
+volumes.*.rbd.user "admin"
+volumes.*.rbd.keyring "/etc/ceph/keyring"
+volumes.*.azureDisk.cachingMode "ReadWrite"
+volumes.*.azureDisk.fsType "ext4"
+volumes.*.azureDisk.kind "Shared"
+volumes.*.azureDisk.readOnly false
+volumes.*.scaleIO.storageMode "ThinProvisioned"
+volumes.*.scaleIO.fsType "xfs""#;
+
+const CONTAINER: &str = r#"terminationMessagePath "/dev/termination-log"
+terminationMessagePolicy "File"
+ports.*.protocol "TCP"
+env.*.valueFrom.fieldRef.apiVersion "v1"
+env.*.valueFrom.resourceFieldRef.divisor "0"
+livenessProbe|readinessProbe|startupProbe.timeoutSeconds 1
+livenessProbe|readinessProbe|startupProbe.periodSeconds 10
+livenessProbe|readinessProbe|startupProbe.successThreshold 1
+livenessProbe|readinessProbe|startupProbe.failureThreshold 3
+livenessProbe|readinessProbe|startupProbe.grpc.service ""
+livenessProbe|readinessProbe|startupProbe.httpGet.path "/"
+livenessProbe|readinessProbe|startupProbe.httpGet.scheme "HTTP"
+lifecycle.postStart|preStop.httpGet.path "/"
+lifecycle.postStart|preStop.httpGet.scheme "HTTP""#;
+
+/// Fields of a pod spec whose feature gate is off by default, each with its parent.
+const GATED: [(&str, &str); 7] = [
+    ("", "hostnameOverride"),
+    ("containers|initContainers|ephemeralContainers.*", "restartPolicyRules"),
+    ("containers|initContainers|ephemeralContainers.*.lifecycle", "stopSignal"),
+    ("containers|initContainers|ephemeralContainers.*.env.*.valueFrom", "fileKeyRef"),
+    ("volumes.*", "image"),
+    ("volumes.*.projected.sources.*", "clusterTrustBundle"),
+    ("volumes.*.projected.sources.*", "podCertificate"),
+];
+
+/// Returns a warning for each kind of field that it dropped, as the API server does while its feature gate is off.
+/// The namespace and the status are left to the caller.
+pub fn apply(object: &mut Value) -> Vec<String> {
+    let Some(fields) = Struct::of(object) else { return Vec::new() };
+    normalise(Type::Struct(fields), object, false);
+    match object["kind"].as_str() {
+        Some("Pod") => return pod(object),
+        Some("Secret") => secret(object),
+        _ => {}
+    }
+    Vec::new()
+}
+
+/// What a trip through Go's types does: nulls and plain zeros go, and amounts and times take one form.
+fn normalise(wanted: Type, value: &mut Value, in_resource_list: bool) {
+    match (wanted, &mut *value) {
+        (Type::Struct(_), Value::Null) => {
+            *value = json!({});
+            normalise(wanted, value, false);
+        }
+        (Type::Struct(fields), Value::Object(map)) => {
+            for field in fields.fields() {
+                let is_inline =
+                    matches!((field.shape, field.element), (Shape::Plain | Shape::Required, Type::Struct(_)));
+                let mut value = map.remove(field.name()).unwrap_or_default();
+                if value.is_null() && (!is_inline || field.name() == "status") {
+                    continue;
+                }
+                match (field.shape, &mut value) {
+                    (Shape::List, Value::Array(items)) => {
+                        items.iter_mut().for_each(|item| normalise(field.element, item, false))
+                    }
+                    (Shape::Map, Value::Object(items)) => {
+                        items.values_mut().for_each(|item| normalise(field.element, item, true))
+                    }
+                    _ => normalise(field.element, &mut value, false),
+                }
+                let is_omitted = match field.shape {
+                    Shape::List | Shape::Map => value == json!([]) || value == json!({}),
+                    Shape::Plain => value == "" || value == 0 || value == false,
+                    Shape::Pointer | Shape::Required => false,
+                };
+                if !is_omitted {
+                    map.insert(field.name().into(), value);
+                }
+            }
+        }
+        (Type::String | Type::Bytes, Value::Null) => *value = "".into(),
+        (Type::Int32 | Type::Int64, Value::Null) => *value = 0.into(),
+        (Type::Quantity, _) => {
+            if let Ok(amount) = Quantity::read(value) {
+                *value = if in_resource_list { amount.rounded_to_milli() } else { amount }.to_value();
+            }
+        }
+        (Type::Time, Value::String(text)) => {
+            if let Some(time) = Timestamp::parse(text).filter(|time| time.nanos == 0 && !text.ends_with('Z')) {
+                *text = time.to_string();
+            }
+        }
+        _ => {}
+    }
+}
+
+type Fields = Map<String, Value>;
+
+/// Calls `action` on each map at a dotted path, in which `*` is every item of a list and `a|b` is both.
+fn visit(value: &mut Value, path: &str, action: &mut dyn FnMut(&mut Fields)) {
+    let (step, rest) = path.split_once('.').unwrap_or((path, ""));
+    match (step, value) {
+        ("", Value::Object(map)) => action(map),
+        ("*", Value::Array(items)) => items.iter_mut().for_each(|item| visit(item, rest, action)),
+        (_, Value::Object(map)) => {
+            for name in step.split('|') {
+                map.get_mut(name).into_iter().for_each(|child| visit(child, rest, action));
+            }
+        }
+        _ => {}
+    }
+}
+
+fn set_default(map: &mut Fields, name: &str, value: Value) {
+    map.entry(name).or_insert(value);
+}
+
+fn set_defaults(value: &mut Value, table: &str) {
+    for (path, json) in table.lines().filter_map(|line| line.split_once(' ')) {
+        let (parent, name) = path.rsplit_once('.').unwrap_or(("", path));
+        visit(value, parent, &mut |map| set_default(map, name, serde_json::from_str(json).unwrap_or_default()));
+    }
+}
+
+/// The defaults that a pod shares with a template. Returns what `apply` does.
+pub fn pod_spec(spec: &mut Value) -> Vec<String> {
+    set_defaults(spec, POD_SPEC);
+    for list in ["initContainers", "containers", "ephemeralContainers"] {
+        for container in spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
+            set_defaults(container, CONTAINER);
+            let policy = if is_latest(container["image"].as_str().unwrap_or("")) { "Always" } else { "IfNotPresent" };
+            visit(container, "", &mut |container| set_default(container, "imagePullPolicy", policy.into()));
+        }
+    }
+    visit(spec, "volumes.*", &mut |volume| {
+        if volume.keys().all(|key| key == "name") {
+            set_default(volume, "emptyDir", json!({}));
+        }
+    });
+    visit(spec, "", &mut |spec| {
+        if let Some(account) = spec.get("serviceAccountName").or(spec.get("serviceAccount")).cloned() {
+            spec.insert("serviceAccount".into(), account.clone());
+            spec.insert("serviceAccountName".into(), account);
+        }
+        if spec.get("terminationGracePeriodSeconds").and_then(Value::as_i64).is_some_and(i64::is_negative) {
+            spec.insert("terminationGracePeriodSeconds".into(), 1.into());
+        }
+    });
+    let mut warnings = Vec::new();
+    for (parent, name) in GATED {
+        let mut found = false;
+        visit(spec, parent, &mut |map| found |= map.remove(name).is_some());
+        if found {
+            let place = parent.rsplit('.').find(|step| *step != "*").and_then(|step| step.split('|').next());
+            let place = place.filter(|place| !place.is_empty()).unwrap_or("spec");
+            warnings.push(format!("{name} under {place} is ignored: its feature gate is off in Kubernetes 1.34"));
+        }
+    }
+    warnings
+}
+
+/// Whether the image is a well-formed reference that is tagged `latest`, or has neither tag nor digest.
+fn is_latest(image: &str) -> bool {
+    let (named, digest) = image.split_once('@').map_or((image, None), |(named, digest)| (named, Some(digest)));
+    let Some(name) = named.strip_suffix(":latest").or(digest.is_none().then_some(named)) else { return false };
+    let is_host = |first: &str| first.contains(['.', ':']) || first.contains(char::is_uppercase);
+    let path = name.split_once('/').filter(|(first, _)| is_host(first)).map_or(name, |(_, path)| path);
+    let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
+    path.split('/').all(|part| {
+        part.starts_with(is_plain) && part.ends_with(is_plain) && part.chars().all(|c| is_plain(c) || "._-".contains(c))
+    })
+}
+
+fn pod(pod: &mut Value) -> Vec<String> {
+    let metadata = pod["metadata"].clone();
+    let Some(spec) = pod.get_mut("spec").filter(|spec| spec.is_object()) else { return Vec::new() };
+    let warnings = pod_spec(spec);
+    set_defaults(spec, "enableServiceLinks true");
+    visit(spec, "containers|initContainers.*.resources", &mut request_the_limits);
+    pod_resources(spec);
+    if spec["hostNetwork"] == true {
+        visit(spec, "containers|initContainers.*.ports.*", &mut |port| {
+            if let Some(number) = port.get("containerPort").cloned() {
+                set_default(port, "hostPort", number);
+            }
+        });
+    }
+    for terms in [
+        "affinity.podAffinity|podAntiAffinity.requiredDuringSchedulingIgnoredDuringExecution.*",
+        "affinity.podAffinity|podAntiAffinity.preferredDuringSchedulingIgnoredDuringExecution.*.podAffinityTerm",
+        "topologySpreadConstraints.*",
+    ] {
+        visit(spec, terms, &mut |term| select_by_label_keys(term, &metadata["labels"]));
+    }
+    apparmor_from_annotations(spec, &metadata["annotations"]);
+    warnings
+}
+
+/// The map under `name`, made if need be. `None` if something else is there.
+fn child<'a>(map: &'a mut Fields, name: &str) -> Option<&'a mut Fields> {
+    map.entry(name).or_insert(json!({})).as_object_mut()
+}
+
+fn set_amount(resources: &mut Fields, list: &str, name: &str, amount: Value) {
+    child(resources, list).into_iter().for_each(|list| set_default(list, name, amount.clone()));
+}
+
+fn request_the_limits(resources: &mut Fields) {
+    for (name, limit) in resources.get("limits").and_then(Value::as_object).cloned().unwrap_or_default() {
+        set_amount(resources, "requests", &name, limit);
+    }
+}
+
+/// Once a pod has limits of its own, its requests default to its containers' total, or else to those limits.
+fn pod_resources(spec: &mut Value) {
+    if spec["resources"].is_null() {
+        return;
+    }
+    let Ok(view) = PodSpec::read(spec) else { return };
+    visit(spec, "resources", &mut |resources| {
+        for (name, total) in view.container_totals(|resources| &resources.limits) {
+            let is_set = !view.resources.limits.is_empty() || !view.resources.requests.is_empty();
+            if is_set && name.starts_with("hugepages-") && !view.resources.requests.contains_key(&name) {
+                set_amount(resources, "limits", &name, total.to_value());
+            }
+        }
+        let Some(limits) = resources.get("limits").and_then(Value::as_object).cloned() else { return };
+        for (name, total) in view.container_totals(|resources| &resources.requests) {
+            if name == "cpu" || name == "memory" {
+                set_amount(resources, "requests", &name, total.to_value());
+            }
+        }
+        for (name, limit) in limits {
+            if name == "cpu" || name == "memory" || name.starts_with("hugepages-") {
+                set_amount(resources, "requests", &name, limit);
+            }
+        }
+    });
+}
+
+fn select_by_label_keys(term: &mut Fields, labels: &Value) {
+    for (list, operator) in [("matchLabelKeys", "In"), ("mismatchLabelKeys", "NotIn")] {
+        for key in term.get(list).and_then(Value::as_array).cloned().unwrap_or_default() {
+            if let Some(value) = key.as_str().and_then(|key| labels.get(key))
+                && let Some(Value::Object(selector)) = term.get_mut("labelSelector")
+                && let Value::Array(rules) = selector.entry("matchExpressions").or_insert(json!([]))
+            {
+                rules.push(json!({"key": key, "operator": operator, "values": [value]}));
+            }
+        }
+    }
+}
+
+fn apparmor_from_annotations(spec: &mut Value, annotations: &Value) {
+    if spec["os"]["name"] == "windows" {
+        return;
+    }
+    let shared = spec["securityContext"]["appArmorProfile"].clone();
+    visit(spec, "containers|initContainers|ephemeralContainers.*", &mut |container| {
+        let name = container.get("name").and_then(Value::as_str).unwrap_or("");
+        let profile = annotations[&format!("{APPARMOR_ANNOTATION}{name}")].as_str().and_then(annotated_profile);
+        if let Some(profile) = profile.filter(|profile| *profile != shared)
+            && let Some(context) = child(container, "securityContext")
+        {
+            set_default(context, "appArmorProfile", profile);
+        }
+    });
+}
+
+/// The seccomp or AppArmor profile that an annotation of the old style names.
+pub(super) fn annotated_profile(text: &str) -> Option<Value> {
+    match text {
+        "unconfined" => Some(json!({"type": "Unconfined"})),
+        "runtime/default" => Some(json!({"type": "RuntimeDefault"})),
+        _ => {
+            let name = text.strip_prefix("localhost/").filter(|name| !name.is_empty() && name.trim() == *name)?;
+            Some(json!({"type": "Localhost", "localhostProfile": name}))
+        }
+    }
+}
+
+fn secret(secret: &mut Value) {
+    visit(secret, "", &mut |secret| {
+        set_default(secret, "type", "Opaque".into());
+        if let Some(Value::Object(texts)) = secret.remove("stringData")
+            && let Some(data) = child(secret, "data")
+        {
+            for (key, text) in texts {
+                data.insert(key, base64::engine::general_purpose::STANDARD.encode(text.as_str().unwrap_or("")).into());
+            }
+        }
+    });
+}

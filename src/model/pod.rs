@@ -81,6 +81,24 @@ impl Pod {
     }
 }
 
+impl PodSpec {
+    /// The most of each resource that the containers need at any one time, by the list that `pick` chooses.
+    /// It leaves out the overhead and the pod's own resources.
+    pub fn container_totals(&self, pick: fn(&ResourceRequirements) -> &ResourceList) -> ResourceList {
+        let (mut running, mut peak) = (ResourceList::new(), ResourceList::new());
+        for (index, container) in self.init_containers.iter().chain(&self.containers).enumerate() {
+            for (name, &amount) in pick(&container.resources) {
+                let total = running.get(name).copied().unwrap_or_default() + amount;
+                if container.is_sidecar() || index >= self.init_containers.len() {
+                    running.insert(name.clone(), total);
+                }
+                peak.insert(name.clone(), peak.get(name).map_or(total, |&peak| peak.max(total)));
+            }
+        }
+        peak
+    }
+}
+
 choices! {
     pub enum RestartPolicy { Always, OnFailure, Never, }
     pub enum DnsPolicy { ClusterFirst, ClusterFirstWithHostNet, Default, None, }

@@ -1,8 +1,27 @@
-//! Judges an object as the API server does when it is created.
+//! Judges an object as the API server does when it is created, with the same field paths.
+//!
+//! The rules read JSON rather than views, because they cover fields that coracle does not act on.
 
+mod container;
+mod cursor;
+mod data;
+mod metadata;
+mod names;
+mod placement;
+mod pod;
+mod resources;
+mod security;
+mod storage;
+#[cfg(test)]
+mod tests;
+mod volume;
+
+use std::cell::RefCell;
 use std::fmt;
 
 use serde_json::Value;
+
+use cursor::At;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FieldError {
@@ -17,7 +36,18 @@ impl fmt::Display for FieldError {
     }
 }
 
-/// The object must have its defaults.
-pub fn object(_object: &Value) -> Vec<FieldError> {
-    Vec::new()
+/// The object must have its defaults, but may lack a namespace. Of a kind other than Pod, ConfigMap and
+/// Secret nothing is checked.
+pub fn object(object: &Value) -> Vec<FieldError> {
+    let errors = RefCell::default();
+    let root = At::root(object, &errors);
+    let rules = match root.text("kind") {
+        "Pod" => pod::pod,
+        "ConfigMap" => data::config_map,
+        "Secret" => data::secret,
+        _ => return Vec::new(),
+    };
+    metadata::object_meta(&root.get("metadata"));
+    rules(&root);
+    errors.take()
 }

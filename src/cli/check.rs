@@ -1,0 +1,145 @@
+//! `coracle check`: judges manifests as the API server would, and starts nothing.
+
+use std::io::Write;
+use std::path::{Path, PathBuf};
+use std::process::ExitCode;
+
+use serde_json::{Value, json};
+
+use super::flags::Flags;
+use crate::manifest::{self, Document, MAX_BYTES};
+use crate::model::{Pod, defaults, validate};
+use crate::node::support;
+use crate::sys::{Context, Error, Result, files, printable};
+
+const HELP: &str = "\
+Validate manifests as Kubernetes 1.34 does. Needs no root and starts nothing.
+
+Usage: coracle check [-o json] PATH...
+
+A PATH is a YAML or JSON file, a manifest folder, or - for standard input.
+Errors and warnings go to standard error. The exit code is 1 if there is an error.
+
+Flags:
+  -o, --output json   Print the valid objects as one List, with defaults filled in
+";
+
+pub fn run(mut flags: Flags) -> Result<ExitCode> {
+    let (mut paths, mut as_json) = (Vec::new(), false);
+    while let Some(arg) = flags.next()? {
+        match arg.flag() {
+            "-h" | "--help" => return super::print(HELP),
+            "-o" | "--output" if flags.text()? == "json" => as_json = true,
+            "-o" | "--output" => return Err(flags.misuse("the only output format is json")),
+            "" => paths.push(arg.into_path()),
+            _ => return Err(flags.unexpected()),
+        }
+    }
+    if paths.is_empty() {
+        return Err(flags.misuse("name a file, a folder, or - for standard input"));
+    }
+
+    let mut findings = Findings::default();
+    for path in &paths {
+        match files_at(path) {
+            Ok(files) if files.is_empty() => findings.warn(&format!("{}: warning: no manifests here", path.display())),
+            Ok(files) => files.iter().for_each(|file| findings.file(file)),
+            Err(error) => findings.fail(&error.to_string()),
+        }
+    }
+    let Findings { valid, errors, warnings } = findings;
+    super::print(&if as_json {
+        format!("{:#}\n", json!({"apiVersion": "v1", "kind": "List", "items": Value::Array(valid)}))
+    } else {
+        format!("{}, {}, {}\n", count(valid.len(), "valid object"), count(errors, "error"), count(warnings, "warning"))
+    })?;
+    Ok(if errors == 0 { ExitCode::SUCCESS } else { ExitCode::FAILURE })
+}
+
+fn count(number: usize, noun: &str) -> String {
+    format!("{number} {noun}{}", if number == 1 { "" } else { "s" })
+}
+
+/// The files that a node would read from this folder, or else the path itself.
+fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
+    if path == "-" || !path.is_dir() {
+        return Ok(vec![path.into()]);
+    }
+    let names = files::list(path)?.into_iter().filter(|name| !manifest::is_skipped(&name.to_string_lossy()));
+    // A dangling link stays, to be reported.
+    Ok(names.map(|name| path.join(name)).filter(|file| file.is_file() || !file.exists()).collect())
+}
+
+fn read(path: &Path) -> Result<Vec<u8>> {
+    if path == "-" {
+        return files::read_limited(&mut std::io::stdin(), MAX_BYTES).context(|| "cannot read standard input");
+    }
+    files::read(path, MAX_BYTES)?.ok_or_else(|| Error::new(format!("cannot read {}: no such file", path.display())))
+}
+
+#[derive(Default)]
+struct Findings {
+    valid: Vec<Value>,
+    errors: usize,
+    warnings: usize,
+}
+
+impl Findings {
+    fn fail(&mut self, line: &str) {
+        self.errors += 1;
+        say(line);
+    }
+
+    fn warn(&mut self, line: &str) {
+        self.warnings += 1;
+        say(line);
+    }
+
+    fn file(&mut self, path: &Path) {
+        let origin = if path == "-" { "<stdin>".into() } else { path.to_string_lossy() };
+        let (documents, problems) = match read(path) {
+            Ok(bytes) => manifest::read_partly(&origin, &bytes),
+            Err(error) => return self.fail(&error.to_string()),
+        };
+        if documents.is_empty() && problems.is_empty() {
+            self.warn(&format!("{origin}: warning: no objects here"));
+        }
+        problems.iter().for_each(|problem| self.fail(&problem.to_string()));
+        documents.into_iter().for_each(|document| self.object(document));
+    }
+
+    fn object(&mut self, mut document: Document) {
+        let mut warnings = defaults::apply(&mut document.value);
+        let kind = document.value["kind"].as_str().unwrap_or("");
+        let subject =
+            format!("{kind:.100} {:.253}", document.value["metadata"]["name"].as_str().unwrap_or("(no name)"));
+        let place = |field: &str, text: &str| document.problem_at(field, text.into());
+
+        let errors = validate::object(&document.value);
+        if errors.is_empty() {
+            match kind {
+                "Pod" => match Pod::from_value(&document.value) {
+                    Ok(pod) => warnings.extend(support::review(&pod).iter().map(ToString::to_string)),
+                    Err(error) => warnings.push(format!("a node cannot read it: {error}")),
+                },
+                "ConfigMap" | "Secret" => {}
+                _ => warnings.push("coracle does not apply this kind, and has not validated its values".into()),
+            }
+        }
+        for error in &errors {
+            self.fail(&place(&error.field, &format!("{subject}: {error}")).to_string());
+        }
+        for warning in &warnings {
+            let field = warning.split([' ', ':']).next().unwrap_or("");
+            self.warn(&place(field, &format!("warning: {subject}: {warning}")).to_string());
+        }
+        if errors.is_empty() {
+            self.valid.push(document.value);
+        }
+    }
+}
+
+fn say(line: &str) {
+    // With standard error closed, the exit code still tells.
+    let _ = writeln!(std::io::stderr(), "{}", printable(line));
+}

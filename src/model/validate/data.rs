@@ -1,0 +1,67 @@
+//! ConfigMaps and Secrets. No message shows a value.
+
+use serde_json::Value;
+
+use super::At;
+use super::names::data_key;
+use crate::model::decode_base64;
+
+const MAX_BYTES: usize = 1 << 20;
+
+fn decoded(entry: &At) -> Vec<u8> {
+    decode_base64(entry.str()).unwrap_or_default()
+}
+
+pub fn config_map(object: &At) {
+    let (binary, mut bytes) = (object.get("binaryData"), 0);
+    object.get("data").entries(&mut |key, entry| {
+        entry.text_must_be(key, data_key);
+        if binary.key(key).is_set() {
+            entry.holding(&key.into()).invalid("binaryData has this key too");
+        }
+        bytes += entry.str().len();
+    });
+    binary.entries(&mut |key, entry| {
+        entry.text_must_be(key, data_key);
+        bytes += decoded(entry).len();
+    });
+    if bytes > MAX_BYTES {
+        object.key("").too_long(MAX_BYTES);
+    }
+}
+
+pub fn secret(object: &At) {
+    let (data, mut bytes) = (object.get("data"), 0);
+    data.entries(&mut |key, entry| {
+        entry.text_must_be(key, data_key);
+        bytes += decoded(entry).len();
+    });
+    if bytes > MAX_BYTES {
+        data.too_long(MAX_BYTES);
+    }
+    let need = |key: &str| {
+        if !data.key(key).is_set() {
+            data.key(key).missing("a Secret of this type needs it");
+        }
+    };
+    let need_json = |key: &str| {
+        need(key);
+        let entry = data.key(key);
+        if entry.is_set() && !matches!(serde_json::from_slice(&decoded(&entry)), Ok(Value::Object(_) | Value::Null)) {
+            entry.holding(&Value::Null).invalid("must be a JSON object");
+        }
+    };
+    match object.text("type").strip_prefix("kubernetes.io/") {
+        Some("service-account-token") => {
+            object.get("metadata.annotations").key("kubernetes.io/service-account.name").required();
+        }
+        Some("dockercfg") => need_json(".dockercfg"),
+        Some("dockerconfigjson") => need_json(".dockerconfigjson"),
+        Some("basic-auth") if data.count("username password") == 0 => {
+            ["username", "password"].into_iter().for_each(need)
+        }
+        Some("ssh-auth") => _ = data.key("ssh-privatekey").required(),
+        Some("tls") => ["tls.crt", "tls.key"].into_iter().for_each(need),
+        _ => {}
+    }
+}

@@ -1,0 +1,90 @@
+//! Names, labels, annotations, owners, finalizers and label selectors.
+
+use super::At;
+use super::names::{annotation_key, dns_label, dns_subdomain, label_value, name_prefix, qualified_name};
+
+const MAX_ANNOTATION_BYTES: usize = 256 << 10;
+
+pub fn object_meta(meta: &At) {
+    let (name, prefix) = (meta.get("name"), meta.get("generateName"));
+    prefix.optional_as(name_prefix);
+    if name.is_set() {
+        name.must_be(dns_subdomain);
+    } else if prefix.is_set() {
+        name.text_must_be(&format!("{:.58}xxxxx", prefix.str()), dns_subdomain);
+    } else {
+        name.missing("give name or generateName");
+    }
+    meta.get("namespace").optional_as(dns_label);
+    labels(&meta.get("labels"));
+    annotations(&meta.get("annotations"));
+    owners(&meta.get("ownerReferences"));
+
+    let finalizers = meta.get("finalizers");
+    meta.each("finalizers", &mut |finalizer| {
+        finalizers.text_must_be(finalizer.str(), qualified_name);
+        if !finalizer.str().contains('/') && !matches!(finalizer.str(), "kubernetes" | "orphan" | "foregroundDeletion")
+        {
+            finalizer.invalid("must have a domain, as in example.com/name");
+        }
+    });
+    if ["orphan", "foregroundDeletion"].iter().all(|name| finalizers.list().iter().any(|given| given == name)) {
+        finalizers.invalid("cannot hold both orphan and foregroundDeletion");
+    }
+}
+
+fn owners(owners: &At) {
+    for owner in owners.list() {
+        let owner = owners.holding(owner);
+        let version = owner.text("apiVersion");
+        if version.is_empty() || version.ends_with('/') || version.split('/').count() > 2 {
+            owner.get("apiVersion").invalid("must be a version, such as apps/v1");
+        }
+        owner.require("kind name uid");
+        if (version, owner.text("kind")) == ("v1", "Event") {
+            owner.invalid("an Event cannot be an owner");
+        }
+    }
+    if owners.list().iter().filter(|owner| owner["controller"] == true).count() > 1 {
+        owners.invalid("only one owner can be the controller");
+    }
+}
+
+pub fn labels(labels: &At) {
+    labels.entries(&mut |key, value| {
+        labels.text_must_be(key, qualified_name);
+        labels.text_must_be(value.str(), label_value);
+    });
+}
+
+pub fn annotations(annotations: &At) {
+    let mut bytes = 0;
+    annotations.entries(&mut |key, value| {
+        annotations.text_must_be(key, annotation_key);
+        bytes += key.len() + value.str().len();
+    });
+    if bytes > MAX_ANNOTATION_BYTES {
+        annotations.too_long(MAX_ANNOTATION_BYTES);
+    }
+}
+
+pub fn label_selector(selector: &At) {
+    labels(&selector.get("matchLabels"));
+    selector.each("matchExpressions", &mut |rule| requirement(rule, "In NotIn Exists DoesNotExist", true));
+}
+
+pub fn requirement(rule: &At, operators: &str, values_are_labels: bool) {
+    let (operator, values) = (rule.get("operator"), rule.get("values"));
+    if operator.required_one_of(operators) {
+        match (operator.str(), values.list().len()) {
+            ("In" | "NotIn", 0) => values.missing("In and NotIn need at least one value"),
+            ("Exists" | "DoesNotExist", 1..) => values.forbidden("Exists and DoesNotExist take no values"),
+            ("Gt" | "Lt", 0 | 2..) => values.missing("Gt and Lt need exactly one value"),
+            _ => {}
+        }
+    }
+    rule.get("key").must_be(qualified_name);
+    if values_are_labels {
+        rule.each("values", &mut |value| value.optional_as(label_value));
+    }
+}
