@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 
 use super::flags::Flags;
 use crate::manifest::{self, Document, MAX_BYTES};
-use crate::model::{Pod, defaults, validate};
+use crate::model::fields::Struct;
+use crate::model::{Pod, defaults, gates, validate};
 use crate::node::support;
 use crate::sys::{Context, Error, Result, files, printable};
 
@@ -109,33 +110,46 @@ impl Findings {
     }
 
     fn object(&mut self, mut document: Document) {
-        let mut warnings = defaults::apply(&mut document.value);
+        defaults::apply(&mut document.value);
         let kind = document.value["kind"].as_str().unwrap_or("");
-        let subject =
-            format!("{kind:.100} {:.253}", document.value["metadata"]["name"].as_str().unwrap_or("(no name)"));
-        let place = |field: &str, text: &str| document.problem_at(field, text.into());
-
+        let name = document.value["metadata"]["name"].as_str().unwrap_or("(no name)");
+        let subject = format!("{kind:.100} {name:.253}");
         let errors = validate::object(&document.value);
-        if errors.is_empty() {
-            match kind {
-                "Pod" => match Pod::from_value(&document.value) {
-                    Ok(pod) => warnings.extend(support::review(&pod).iter().map(ToString::to_string)),
-                    Err(error) => warnings.push(format!("a node cannot read it: {error}")),
-                },
-                "ConfigMap" | "Secret" => {}
-                _ => warnings.push("coracle does not apply this kind, and has not validated its values".into()),
+        for error in &errors {
+            self.fail(&document.problem_at(&error.field, format!("{subject}: {error}")).to_string());
+        }
+        if !errors.is_empty() {
+            return;
+        }
+        let mut stored = document.value.clone();
+        let mut warn = |field: &str, text: &str| {
+            self.warn(&document.problem_at(field, format!("warning: {subject}: {text}")).to_string());
+        };
+        match kind {
+            "Pod" => review(&mut stored, &mut warn),
+            "ConfigMap" | "Secret" => {}
+            _ if Struct::of(&stored).is_some() => {
+                warn("kind", "coracle does not apply this kind. Only its field names and types were checked.")
+            }
+            _ => warn("kind", "coracle does not apply this kind, and has not checked it."),
+        }
+        self.valid.push(stored);
+    }
+}
+
+/// Warns of what a node would not honour, then drops what the API server would.
+fn review(pod: &mut Value, warn: &mut dyn FnMut(&str, &str)) {
+    match Pod::from_value(pod) {
+        Ok(pod) => {
+            for finding in support::review(&pod) {
+                let outcome = if finding.refused { " coracle would refuse this pod." } else { "" };
+                warn(&finding.field, &format!("{finding}{outcome}"));
             }
         }
-        for error in &errors {
-            self.fail(&place(&error.field, &format!("{subject}: {error}")).to_string());
-        }
-        for warning in &warnings {
-            let field = warning.split([' ', ':']).next().unwrap_or("");
-            self.warn(&place(field, &format!("warning: {subject}: {warning}")).to_string());
-        }
-        if errors.is_empty() {
-            self.valid.push(document.value);
-        }
+        Err(error) => warn("", &format!("coracle would refuse this pod: {error}")),
+    }
+    for field in gates::drop_disabled(&mut pod["spec"]) {
+        warn(&field, &format!("{field}: A cluster drops this field unless its feature gate is on."));
     }
 }
 

@@ -49,28 +49,15 @@ livenessProbe|readinessProbe|startupProbe.httpGet.scheme "HTTP"
 lifecycle.postStart|preStop.httpGet.path "/"
 lifecycle.postStart|preStop.httpGet.scheme "HTTP""#;
 
-/// Fields of a pod spec whose feature gate is off by default, each with its parent.
-const GATED: [(&str, &str); 7] = [
-    ("", "hostnameOverride"),
-    ("containers|initContainers|ephemeralContainers.*", "restartPolicyRules"),
-    ("containers|initContainers|ephemeralContainers.*.lifecycle", "stopSignal"),
-    ("containers|initContainers|ephemeralContainers.*.env.*.valueFrom", "fileKeyRef"),
-    ("volumes.*", "image"),
-    ("volumes.*.projected.sources.*", "clusterTrustBundle"),
-    ("volumes.*.projected.sources.*", "podCertificate"),
-];
-
-/// Returns a warning for each kind of field that it dropped, as the API server does while its feature gate is off.
-/// The namespace and the status are left to the caller.
-pub fn apply(object: &mut Value) -> Vec<String> {
-    let Some(fields) = Struct::of(object) else { return Vec::new() };
+/// The namespace, the status and `gates::drop_disabled` are left to the caller.
+pub fn apply(object: &mut Value) {
+    let Some(fields) = Struct::of(object) else { return };
     normalise(Type::Struct(fields), object, false);
     match object["kind"].as_str() {
-        Some("Pod") => return pod(object),
+        Some("Pod") => pod(object),
         Some("Secret") => secret(object),
         _ => {}
     }
-    Vec::new()
 }
 
 /// What a trip through Go's types does: nulls and plain zeros go, and amounts and times take one form.
@@ -126,7 +113,7 @@ fn normalise(wanted: Type, value: &mut Value, in_resource_list: bool) {
 type Fields = Map<String, Value>;
 
 /// Calls `action` on each map at a dotted path, in which `*` is every item of a list and `a|b` is both.
-fn visit(value: &mut Value, path: &str, action: &mut dyn FnMut(&mut Fields)) {
+pub(super) fn visit(value: &mut Value, path: &str, action: &mut dyn FnMut(&mut Fields)) {
     let (step, rest) = path.split_once('.').unwrap_or((path, ""));
     match (step, value) {
         ("", Value::Object(map)) => action(map),
@@ -151,8 +138,8 @@ fn set_defaults(value: &mut Value, table: &str) {
     }
 }
 
-/// The defaults that a pod shares with a template. Returns what `apply` does.
-pub fn pod_spec(spec: &mut Value) -> Vec<String> {
+/// The defaults that a pod shares with a template.
+fn pod_spec(spec: &mut Value) {
     set_defaults(spec, POD_SPEC);
     for list in ["initContainers", "containers", "ephemeralContainers"] {
         for container in spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
@@ -175,17 +162,6 @@ pub fn pod_spec(spec: &mut Value) -> Vec<String> {
             spec.insert("terminationGracePeriodSeconds".into(), 1.into());
         }
     });
-    let mut warnings = Vec::new();
-    for (parent, name) in GATED {
-        let mut found = false;
-        visit(spec, parent, &mut |map| found |= map.remove(name).is_some());
-        if found {
-            let place = parent.rsplit('.').find(|step| *step != "*").and_then(|step| step.split('|').next());
-            let place = place.filter(|place| !place.is_empty()).unwrap_or("spec");
-            warnings.push(format!("{name} under {place} is ignored: its feature gate is off in Kubernetes 1.34"));
-        }
-    }
-    warnings
 }
 
 /// Whether the image is a well-formed reference that is tagged `latest`, or has neither tag nor digest.
@@ -200,10 +176,10 @@ fn is_latest(image: &str) -> bool {
     })
 }
 
-fn pod(pod: &mut Value) -> Vec<String> {
+fn pod(pod: &mut Value) {
     let metadata = pod["metadata"].clone();
-    let Some(spec) = pod.get_mut("spec").filter(|spec| spec.is_object()) else { return Vec::new() };
-    let warnings = pod_spec(spec);
+    let Some(spec) = pod.get_mut("spec").filter(|spec| spec.is_object()) else { return };
+    pod_spec(spec);
     set_defaults(spec, "enableServiceLinks true");
     visit(spec, "containers|initContainers.*.resources", &mut request_the_limits);
     pod_resources(spec);
@@ -222,7 +198,6 @@ fn pod(pod: &mut Value) -> Vec<String> {
         visit(spec, terms, &mut |term| select_by_label_keys(term, &metadata["labels"]));
     }
     apparmor_from_annotations(spec, &metadata["annotations"]);
-    warnings
 }
 
 /// The map under `name`, made if need be. `None` if something else is there.

@@ -8,6 +8,7 @@ pub mod view;
 mod container;
 pub mod defaults;
 pub mod fields;
+pub mod gates;
 mod object;
 mod pod;
 mod quantity;
@@ -15,6 +16,8 @@ mod scheduling;
 mod selector;
 mod service;
 mod status;
+#[cfg(test)]
+mod tests;
 pub mod validate;
 mod volume;
 

@@ -157,7 +157,7 @@ pub(super) fn unexpected(value: &Value) -> Error {
     }
 }
 
-fn camel_case(name: &str, out: &mut String) {
+pub(super) fn camel_case(name: &str, out: &mut String) {
     out.clear();
     let mut capital = false;
     for c in name.chars() {

@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use crate::model::Pod;
+use crate::model::{Pod, validate};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
@@ -97,6 +97,12 @@ const GAPS: &[Gap] = &[
         |value| value == false,
         "User namespaces are not implemented, so it cannot be false.",
     ),
+    refused(
+        &["spec"],
+        "hostnameOverride",
+        is_bad_hostname,
+        "It must be a lower-case DNS name of at most 64 characters.",
+    ),
     refused(&["spec"], "runtimeClassName", is_set, "There is only the built-in runtime. Remove the field to use that."),
     refused(&["spec"], "resourceClaims", is_set, NO_CLAIMS),
     refused(&["resources"], "claims", is_set, NO_CLAIMS),
@@ -186,6 +192,11 @@ fn is_set(value: &Value) -> bool {
     }
 }
 
+/// Validation passes over this field, as an API server does while its feature gate is off.
+fn is_bad_hostname(value: &Value) -> bool {
+    value.as_str().is_none_or(|name| name.len() > 64 || validate::dns_subdomain(name).is_err())
+}
+
 fn has_key(map: &Value, prefix: &str) -> bool {
     map.as_object().is_some_and(|map| map.keys().any(|key| key.starts_with(prefix)))
 }
@@ -231,6 +242,10 @@ pub fn review(pod: &Pod) -> Vec<Finding> {
     for (index, _) in pod.spec.volumes.iter().enumerate().filter(|(_, volume)| !is_mounted(pod, &volume.name)) {
         let unused = format!("spec.volumes[{index}].");
         findings.iter_mut().for_each(|finding| finding.refused &= !finding.field.starts_with(&unused));
+    }
+    for (index, _) in pod.spec.containers.iter().enumerate().filter(|(_, container)| container.is_sidecar()) {
+        let message = "It has an effect only on an init container. The pod's restartPolicy applies.";
+        findings.push(Finding { field: format!("spec.containers[{index}].restartPolicy"), refused: false, message });
     }
     findings
 }

@@ -1,1 +1,3 @@
 //! Commands that need no node.
+
+mod check;

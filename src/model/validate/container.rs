@@ -38,7 +38,6 @@ pub fn all(spec: &At, volumes: &Volumes, claims: &Seen) {
 
     let mut host_ports = Seen::new();
     spec.each("containers", &mut |container| {
-        container.forbid("restartPolicy", "only an init container can have one");
         probes_and_hooks(container, spec);
         claim_host_ports(container, &mut host_ports);
         container.each("ports", &mut |port| {
@@ -51,7 +50,6 @@ pub fn all(spec: &At, volumes: &Volumes, claims: &Seen) {
         });
     });
     spec.each("initContainers", &mut |container| {
-        container.get("restartPolicy").one_of("Always");
         if container.text("restartPolicy") == "Always" {
             probes_and_hooks(container, spec);
         } else {

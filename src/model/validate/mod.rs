@@ -22,6 +22,7 @@ use std::fmt;
 use serde_json::Value;
 
 use cursor::At;
+pub use names::dns_subdomain;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct FieldError {
@@ -37,16 +38,21 @@ impl fmt::Display for FieldError {
 }
 
 /// The object must have its defaults, but may lack a namespace. Of a kind other than Pod, ConfigMap and
-/// Secret nothing is checked.
+/// Secret nothing is checked, nor of the fields that `gates` would drop.
 pub fn object(object: &Value) -> Vec<FieldError> {
-    let errors = RefCell::default();
-    let root = At::root(object, &errors);
-    let rules = match root.text("kind") {
+    let rules = match object["kind"].as_str().unwrap_or("") {
         "Pod" => pod::pod,
         "ConfigMap" => data::config_map,
         "Secret" => data::secret,
         _ => return Vec::new(),
     };
+    let ungated = object.get("spec").map(|_| {
+        let mut copy = object.clone();
+        super::gates::drop_disabled(&mut copy["spec"]);
+        copy
+    });
+    let errors = RefCell::default();
+    let root = At::root(ungated.as_ref().unwrap_or(object), &errors);
     metadata::object_meta(&root.get("metadata"));
     rules(&root);
     errors.take()

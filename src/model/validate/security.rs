@@ -20,7 +20,7 @@ pub fn of_pod(spec: &At) {
     context.get("supplementalGroupsPolicy").one_of("Merge Strict");
     context.get("seLinuxChangePolicy").one_of("Recursive");
     if spec.is_true("shareProcessNamespace") && spec.is_true("hostPID") {
-        spec.get("shareProcessNamespace").invalid("cannot be true along with hostPID");
+        context.get("shareProcessNamespace").invalid("cannot be true along with hostPID");
     }
     sysctls(&context, spec);
     if has_own_users(spec) {

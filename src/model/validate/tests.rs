@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::model::{Pod, defaults};
+use crate::model::{Pod, defaults, gates};
 
 /// The same as `build` in tests/peer/test_validation.py.
 fn build(case: &str) -> Value {
@@ -51,6 +51,7 @@ fn verdicts_and_defaults_are_the_api_servers() {
         let fields = std::collections::BTreeSet::from_iter(super::object(&object).into_iter().map(|error| error.field));
         let verdict = if fields.is_empty() {
             assert!(object["kind"] != "Pod" || Pod::from_value(&object).is_ok(), "{}", pair[0]);
+            object.get_mut("spec").map(gates::drop_disabled);
             object
         } else {
             invalid += 1;

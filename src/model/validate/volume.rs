@@ -29,11 +29,7 @@ pub fn volumes(spec: &At, pod_name: &str) -> Volumes {
     let mut valid = Volumes::default();
     spec.each("volumes", &mut |volume| {
         let (name, errors) = (volume.get("name"), volume.errors());
-        if volume.count(KINDS) == 0 {
-            volume.missing("give a kind of volume, such as emptyDir; image volumes are off in Kubernetes 1.34");
-        } else {
-            volume.exactly_one(KINDS, &mut |kind, source| of_kind(kind, source, volume));
-        }
+        volume.exactly_one(KINDS, &mut |kind, source| of_kind(kind, source, volume));
         if name.required_as(dns_label) && valid.names.contains(name.str()) {
             name.duplicate();
         }
