@@ -91,6 +91,8 @@ fn problems_give_the_line_and_the_remedy() {
         ),
         ("  priority: 2147483648", "expected a 32-bit whole number"),
         ("    image: j", "f:9: the key \"image\" is given twice."),
+        ("  hostname:\u{a0}a\n  subdomain: b", "no-break space"),
+        ("```", "Markdown fence"),
         ("\tos: {}", "Indent with spaces"),
         ("  hostname: {{ name }}", "f:9: a key is a list or map."),
         ("  os: &a [*a]", "f:9: an alias must follow"),

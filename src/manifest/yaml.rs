@@ -86,11 +86,15 @@ fn closing_quote(quoted: &str) -> Option<usize> {
 }
 
 fn explain(text: &str, error: &ScanError) -> Fault {
-    let line = split_at_line(text, error).and_then(|(_, rest)| rest.lines().next()).unwrap_or_default();
+    // The scanner often notices a fault one line late.
+    let near = Vec::from_iter(text.lines().take(error.marker().line()).skip(error.marker().line().saturating_sub(2)));
+    let near = near.join("\n");
     let hint = match error.info() {
         info if info.contains(" tab") || info.starts_with("tab") => "Indent with spaces, not tabs.",
-        _ if line.contains("{{") => "If this is a template, fill it in first.",
-        _ if line.contains('\u{a0}') => "The line has a no-break space; use ordinary spaces.",
+        _ if near.contains("{{") => "If this is a template, fill it in first.",
+        _ if near.contains('\u{a0}') => "There is a no-break space here or above; use ordinary spaces.",
+        _ if near.contains("```") => "Remove the Markdown fence.",
+        _ if near.lines().any(|line| line.trim_start().starts_with("//")) => "Start a comment with `#`, not `//`.",
         info if info.contains("anchor") => "Define the anchor first, or quote text that starts with `*` or `&`.",
         info if info.contains("quoted scalar") => "Check the quotes and backslashes here and above.",
         _ => "Check the indentation, brackets and quotes here and above, and quote text that holds `: `.",

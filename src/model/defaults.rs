@@ -53,6 +53,10 @@ lifecycle.postStart|preStop.httpGet.scheme "HTTP""#;
 pub fn apply(object: &mut Value) {
     let Some(fields) = Struct::of(object) else { return };
     normalise(Type::Struct(fields), object, false);
+    if let Some(Value::Array(owners)) = object.pointer_mut("/metadata/ownerReferences") {
+        let mut seen = std::collections::BTreeSet::new();
+        owners.retain(|owner| seen.insert(owner.to_string()));
+    }
     match object["kind"].as_str() {
         Some("Pod") => pod(object),
         Some("Secret") => secret(object),
@@ -169,11 +173,14 @@ fn is_latest(image: &str) -> bool {
     let (named, digest) = image.split_once('@').map_or((image, None), |(named, digest)| (named, Some(digest)));
     let Some(name) = named.strip_suffix(":latest").or(digest.is_none().then_some(named)) else { return false };
     let is_host = |first: &str| first.contains(['.', ':']) || first.contains(char::is_uppercase);
-    let path = name.split_once('/').filter(|(first, _)| is_host(first)).map_or(name, |(_, path)| path);
+    let (host, path) = name.split_once('/').filter(|(first, _)| is_host(first)).unwrap_or(("a", name));
     let is_plain = |c: char| c.is_ascii_lowercase() || c.is_ascii_digit();
-    path.split('/').all(|part| {
+    let is_part = |part: &str| {
         part.starts_with(is_plain) && part.ends_with(is_plain) && part.chars().all(|c| is_plain(c) || "._-".contains(c))
-    })
+    };
+    path.len() <= 255
+        && path.split('/').all(is_part)
+        && (host.starts_with('[') || host.to_ascii_lowercase().split(':').all(is_part))
 }
 
 fn pod(pod: &mut Value) {

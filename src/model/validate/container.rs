@@ -163,6 +163,7 @@ fn mounts(container: &At, volumes: &Volumes) {
     });
 
     let (mount_names, mut names, mut device_paths) = (column("volumeMounts", "name"), Seen::new(), Seen::new());
+    let last_paths = last_mount_paths(container);
     container.each("volumeDevices", &mut |device| {
         let (name, path) = (device.get("name"), device.get("devicePath"));
         if name.required() && name.unique(&mut names) && !volumes.claims.contains(name.str()) {
@@ -174,10 +175,21 @@ fn mounts(container: &At, volumes: &Volumes) {
         if mount_names.contains(name.str()) {
             name.invalid("is in volumeMounts too");
         }
-        if paths.contains(path.str()) {
+        if last_paths.contains(path.str()) {
             path.invalid("is in volumeMounts too");
         }
     });
+}
+
+/// The API server compares a device's path with only the last mount of each volume.
+fn last_mount_paths(container: &At) -> Seen {
+    let (mut names, mut paths) = (Seen::new(), Seen::new());
+    for mount in container.get("volumeMounts").list().iter().rev() {
+        if names.insert(mount["name"].to_string()) {
+            paths.insert(mount["mountPath"].as_str().unwrap_or("").into());
+        }
+    }
+    paths
 }
 
 fn mount_options(mount: &At, is_privileged: bool) {

@@ -7,6 +7,7 @@ use super::names::{dns_label, dns_search, dns_subdomain, ip_address, qualified_n
 use super::{At, container, metadata, placement, resources, security, volume};
 use crate::model::CONFIG_MIRROR;
 
+/// A token projection needs no `serviceAccountName` here, because a cluster's admission fills one in.
 pub fn pod(pod: &At) {
     let spec = pod.get("spec");
     annotations(&pod.get("metadata.annotations"), &spec);

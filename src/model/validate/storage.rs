@@ -108,7 +108,7 @@ fn csi_driver(name: &str) -> Verdict {
 fn iscsi(source: &At, volume: &At) {
     source.require("targetPortal");
     source.get("iqn").required_as(iscsi_name);
-    source.get("initiatorName").optional_as(iscsi_name);
+    source.renamed("initiatorName", "initiatorname").optional_as(iscsi_name);
     source.get("lun").between(0, 255);
     if source.count("chapAuthDiscovery chapAuthSession") > 0 {
         source.require("secretRef");

@@ -1,7 +1,7 @@
 //! A pod's volumes, and the kinds that a node provides by itself.
 
 use super::cursor::Seen;
-use super::names::{dns_label, no_backsteps, volume_file};
+use super::names::{dns_label, dns_subdomain, no_backsteps, volume_file};
 use super::{At, container, resources, storage};
 use crate::model::Quantity;
 
@@ -33,8 +33,8 @@ pub fn volumes(spec: &At, pod_name: &str) -> Volumes {
         if name.required_as(dns_label) && valid.names.contains(name.str()) {
             name.duplicate();
         }
-        if volume.has("ephemeral") && !pod_name.is_empty() && pod_name.len() + name.str().len() >= 253 {
-            name.invalid("joined to the pod's name, it must make a claim name of at most 253 characters");
+        if volume.has("ephemeral") && !pod_name.is_empty() && volume.errors() == errors {
+            name.text_must_be(&format!("{pod_name}-{}", name.str()), dns_subdomain);
         }
         if volume.errors() == errors {
             valid.names.insert(name.str().into());
