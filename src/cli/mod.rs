@@ -7,6 +7,7 @@ mod exec;
 mod flags;
 mod image;
 mod join;
+mod keeper;
 mod logs;
 mod pods;
 mod run;
@@ -59,7 +60,7 @@ fn dispatch(mut flags: Flags) -> Result<ExitCode> {
 
         "image" => image::run(flags),
 
-        // keeper
+        "keeper" => keeper::run(flags),
         "" | "help" | "--help" | "-h" => print(HELP),
         "version" | "--version" | "-V" => print(&format!("coracle {}\n", crate::sys::VERSION)),
         other => Err(Error::new(format!("unknown command {other:?}")).remedy("`coracle --help` lists the commands.")),

@@ -2,13 +2,19 @@
 
 mod cgroups;
 mod client;
+mod keeper;
+mod launch;
 pub mod logs;
+mod protocol;
 pub mod sandbox;
+mod seccomp;
 mod signals;
 mod spec;
 
 pub use cgroups::{Cgroups, Usage};
 pub use client::{Keeper, Session};
+pub use keeper::run_keeper;
+pub use launch::run_pause;
 pub use signals::signal_number;
 pub use spec::*;
 

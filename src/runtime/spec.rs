@@ -2,8 +2,11 @@
 
 use std::path::PathBuf;
 
+use miniserde::{Deserialize, Serialize};
+
 use crate::sys::clock::{Timestamp, Uptime};
 
+#[derive(Clone, Debug, Default)]
 pub struct SandboxSpec {
     /// On the node's tmpfs. The namespaces are pinned here.
     pub dir: PathBuf,
@@ -55,7 +58,7 @@ pub struct ContainerSpec {
     pub tty: bool,
 }
 
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct User {
     /// The image's `USER`: a name or a number, optionally with `:group`.
     pub image: String,
@@ -77,7 +80,7 @@ pub struct Mount {
     pub propagation: Propagation,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Propagation {
     #[default]
     None,
@@ -115,7 +118,7 @@ pub enum Seccomp {
     File(PathBuf),
 }
 
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Resources {
     /// On cgroup v1's scale, from 2 to 262144.
     pub cpu_shares: u64,

@@ -2,6 +2,7 @@
 //!
 //! The only module that may use `unsafe`. It knows nothing of pods.
 
+pub mod bpf;
 pub mod clock;
 pub mod cpu;
 pub mod dirs;
@@ -11,7 +12,9 @@ mod hash;
 pub mod inotify;
 pub mod lease;
 pub mod mount;
+pub mod passing;
 pub mod pool;
+pub mod process;
 pub mod root;
 pub mod socket;
 pub mod task;

@@ -5,3 +5,4 @@ mod write;
 
 pub use read::{LogOptions, Reader};
 pub use write::remove;
+pub(super) use write::{Writer, create};

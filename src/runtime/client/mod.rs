@@ -1,0 +1,203 @@
+//! The agent's side of the keeper. It starts one whenever none answers, so a lost keeper is replaced by the next
+//! request, or at once if anyone is waiting for a container.
+
+mod session;
+mod spawn;
+
+use std::cell::Cell;
+use std::fs::File;
+use std::io::Write;
+use std::os::fd::AsFd;
+use std::path::Path;
+use std::rc::Rc;
+use std::time::Duration;
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::io::Errno;
+use smol::lock::Mutex;
+
+use super::launch::Plan;
+use super::protocol::{self, Home, Op, Reply, Request, Start, State, Streams, path_text};
+use super::{Cgroups, ContainerSpec, ExecSpec, Exit, Pid, Record, logs};
+use crate::sys::clock::Uptime;
+use crate::sys::dirs::Dirs;
+use crate::sys::pool::DISK;
+use crate::sys::task::Boxed;
+use crate::sys::{Context, Error, Result, mount, socket};
+pub use session::Session;
+use session::{Connection, lost};
+
+/// The pauses between tries, when keepers die as soon as they are asked, or an old one is slow to let go.
+const RETRY_MILLIS: [u64; 7] = [0, 5, 20, 100, 500, 2000, 5000];
+
+#[derive(Clone)]
+pub struct Keeper(Rc<Shared>);
+
+struct Shared {
+    dirs: Dirs,
+    cgroup_parent: String,
+    spawning: Mutex<()>,
+    shut_down: Cell<bool>,
+}
+
+impl Keeper {
+    pub async fn connect(dirs: &Dirs, cgroups: &Cgroups) -> Result<Self> {
+        let (dirs, cgroup_parent) = (dirs.clone(), cgroups.parent().into());
+        let keeper =
+            Self(Rc::new(Shared { dirs, cgroup_parent, spawning: Mutex::new(()), shut_down: Cell::new(false) }));
+        keeper.dial().await?;
+        Ok(keeper)
+    }
+
+    /// Every container that has been started and not forgotten.
+    pub async fn list(&self) -> Result<Vec<Record>> {
+        let reply = self.call(Request::new(Op::List, ""), None).await?;
+        Ok(reply.states.into_iter().filter_map(State::into_record).collect())
+    }
+
+    /// Returns once the program runs. A known id gives its record. After an error, nothing of the container is left.
+    pub async fn start(&self, spec: &ContainerSpec) -> Result<Record> {
+        let plan = Plan::new(spec)?;
+        let pid_of = match &spec.pid {
+            Pid::Private | Pid::Host => None,
+            Pid::Container(id) => Some(id.clone()),
+            Pid::Pod(key) => {
+                let id = protocol::pause_id(key);
+                let start =
+                    Start { cgroup: path_text(&Path::new(&spec.cgroup).with_file_name(&id))?, ..Start::default() };
+                self.launch(&id, start, &Plan::joining(&spec.sandbox)?).await??;
+                Some(id)
+            }
+        };
+        let start = Start {
+            cgroup: spec.cgroup.clone(),
+            host_pid: spec.pid == Pid::Host,
+            pid_of,
+            log: path_text(&spec.log.path)?,
+            log_max_bytes: spec.log.max_bytes,
+            log_max_files: spec.log.max_files,
+            stdin: spec.stdin,
+            stdin_once: spec.stdin_once,
+            tty: spec.tty,
+        };
+        let started = self.launch(&spec.id, start, &plan).await?;
+        if started.is_err() {
+            let (scratch, log) = (spec.scratch.clone(), spec.log.path.clone());
+            let _ = DISK.run(move || mount::remove_tree(&scratch).and(logs::remove(&log))).await;
+        }
+        started
+    }
+
+    /// The inner error is the keeper's own word that the container does not run.
+    async fn launch(&self, id: &str, start: Start, plan: &Plan) -> Result<Result<Record>> {
+        let mut file = File::from(memfd_create("plan", MemfdFlags::CLOEXEC).context(|| "cannot create a memory file")?);
+        file.write_all(&protocol::encode(plan))?;
+        let reply = self.insist(Request { start: Some(start), ..Request::new(Op::Start, id) }, Some(file)).await?;
+        Ok(reply.and_then(only_record))
+    }
+
+    /// By the time it returns, the log is complete and the container's cgroup is gone.
+    pub async fn wait(&self, id: &str) -> Result<Exit> {
+        only_record(self.call(Request::new(Op::Wait, id), None).await?)?.exit.ok_or_else(lost)
+    }
+
+    /// Signals the first process. One that has ended is no error.
+    pub async fn signal(&self, id: &str, signal: i32) -> Result<()> {
+        self.call(Request { signal: Some(signal), ..Request::new(Op::Signal, id) }, None).await.map(drop)
+    }
+
+    /// Kills the container if need be, and drops its record. The caller removes `scratch` and the log.
+    pub async fn forget(&self, id: &str) -> Result<()> {
+        self.call(Request::new(Op::Forget, id), None).await.map(drop)
+    }
+
+    /// Ends a pod's pause process, if it has one.
+    pub async fn release_pod(&self, key: &str) -> Result<()> {
+        self.forget(&protocol::pause_id(key)).await
+    }
+
+    /// Returns once the program runs.
+    pub async fn exec(&self, id: &str, spec: &ExecSpec) -> Result<Session> {
+        self.open(Op::Exec, id, Streams { args: spec.args.clone(), stdin: spec.stdin, tty: spec.tty }).await
+    }
+
+    /// Gives the output from now on. The session has `stdin` only if the container takes input.
+    pub async fn attach(&self, id: &str, stdin: bool) -> Result<Session> {
+        self.open(Op::Attach, id, Streams { stdin, ..Streams::default() }).await
+    }
+
+    /// Kills and forgets every container, and ends the keeper. Later requests fail.
+    pub async fn shutdown(&self) -> Result<()> {
+        let mut connection = self.dial().await?;
+        self.0.shut_down.set(true);
+        connection.ask(&Request::new(Op::Shutdown, ""), None).await.transpose().map(drop)
+    }
+
+    /// Never repeated, since the command may have run.
+    fn open(&self, op: Op, id: &str, streams: Streams) -> Boxed<'_, Result<Session>> {
+        let request = Request { session: Some(streams), ..Request::new(op, id) };
+        Box::pin(async move {
+            let mut connection = self.dial().await?;
+            let reply = connection.ask(&request, None).await.ok_or_else(lost)??;
+            Session::new(connection, &reply.passed)
+        })
+    }
+
+    async fn call(&self, request: Request, file: Option<File>) -> Result<Reply> {
+        self.insist(request, file).await?
+    }
+
+    /// Repeats the request to the next keeper if this one dies. The outer error means that none answered.
+    fn insist(&self, request: Request, file: Option<File>) -> Boxed<'_, Result<Result<Reply>>> {
+        Box::pin(async move {
+            let mut pauses = RETRY_MILLIS.iter();
+            loop {
+                let mut connection = self.dial().await?;
+                let asked = Uptime::now();
+                if let Some(reply) = connection.ask(&request, file.as_ref().map(AsFd::as_fd)).await {
+                    return Ok(reply);
+                }
+                if Uptime::now().since(asked) > Duration::from_secs(1) {
+                    pauses = RETRY_MILLIS.iter();
+                }
+                smol::Timer::after(Duration::from_millis(*pauses.next().ok_or_else(lost)?)).await;
+            }
+        })
+    }
+
+    fn dial(&self) -> Boxed<'_, Result<Connection>> {
+        Box::pin(async move {
+            if let Some(connection) = self.try_dial()? {
+                return Ok(connection);
+            }
+            let _alone = self.0.spawning.lock().await;
+            for millis in RETRY_MILLIS {
+                smol::Timer::after(Duration::from_millis(millis)).await;
+                if let Some(connection) = self.try_dial()? {
+                    return Ok(connection);
+                }
+                let (dirs, parent) = (self.0.dirs.clone(), self.0.cgroup_parent.clone());
+                DISK.run(move || spawn::keeper(&dirs, &parent)).await.context(|| "cannot start the keeper")?;
+                if let Some(connection) = self.try_dial()? {
+                    return Ok(connection);
+                }
+            }
+            Err(Error::new("a keeper holds the lock but does not listen").remedy("Run `coracle reset`."))
+        })
+    }
+
+    /// `None` if no keeper listens.
+    fn try_dial(&self) -> Result<Option<Connection>> {
+        if self.0.shut_down.get() {
+            return Err(Error::new("the keeper has been shut down"));
+        }
+        match socket::connect(&Home::of(&self.0.dirs).socket()) {
+            Err(error) if matches!(error.errno(), Some(Errno::NOENT | Errno::CONNREFUSED)) => Ok(None),
+            socket => Connection::new(socket?).map(Some),
+        }
+    }
+}
+
+fn only_record(mut reply: Reply) -> Result<Record> {
+    reply.states.pop().and_then(State::into_record).ok_or_else(|| Error::new("the container never started"))
+}

@@ -1,0 +1,79 @@
+//! How a process becomes the keeper.
+
+use std::fs::File;
+
+use rustix::event::epoll::EventFlags;
+use rustix::fs::{FlockOperation, Mode, flock};
+use rustix::io::Errno;
+use rustix::process::{self as os, DumpableBehavior, Resource, Rlimit};
+
+use super::Keeper;
+use super::container::Container;
+use super::host::Host;
+use crate::runtime::Cgroups;
+use crate::runtime::protocol::Home;
+use crate::sys::dirs::Dirs;
+use crate::sys::process::{self, SingleThread};
+use crate::sys::{Context, Result, files, mount, socket};
+
+/// What containers inherit, where the machine allows as many.
+const OPEN_FILES: u64 = 1 << 20;
+
+/// Whoever starts the keeper reads its standard error, which closes without a word once it is serving, or has found
+/// that another keeper is.
+pub fn run_keeper(dirs: Dirs, cgroup_parent: &str) -> Result<()> {
+    let thread = SingleThread::check()?;
+    thread.detach()?;
+    let home = Home::of(&dirs);
+    let lock = File::create(home.lock()).cannot("create", &home.lock())?;
+    match flock(&lock, FlockOperation::NonBlockingLockExclusive) {
+        Err(Errno::WOULDBLOCK) => return Ok(()),
+        locked => locked.cannot("lock", &home.lock())?,
+    }
+    set_up_process().context(|| "cannot set up the keeper's process")?;
+    let cgroups = Cgroups::open(cgroup_parent, &dirs.id)?;
+    cgroups.join_as_keeper()?;
+    files::create_dir(&home.stage())?;
+    let host = Host::new(dirs, cgroups, thread)?;
+    let child_signals = host.poller.reading(process::child_signals()?)?;
+    let mut containers = Vec::new();
+    for id in files::list(&home.containers())? {
+        match Container::adopt(&host, &id.to_string_lossy()).context(|| format!("cannot adopt container {id:?}"))? {
+            Some(container) => containers.push(container),
+            None => mount::remove_tree(&home.containers().join(id))?,
+        }
+    }
+    let listener = socket::listen(&home.socket())?;
+    listener.set_nonblocking(true)?;
+    let listener = host.poller.watch(listener.into(), EventFlags::IN | EventFlags::ET)?;
+    release_streams()?;
+    let mut keeper = Keeper { host, listener, child_signals, containers, clients: Vec::new(), closing: false };
+    keeper.serve()?;
+    // The client learns of the end when its socket closes, and may start another keeper at once.
+    let _ = std::fs::remove_file(home.socket());
+    drop(lock);
+    process::exit(0)
+}
+
+fn set_up_process() -> Result<()> {
+    // Launchers inherit this, so no container can look into one, or open the binary through it.
+    os::set_dumpable_behavior(DumpableBehavior::NotDumpable)?;
+    os::set_child_subreaper(Some(os::getpid()))?;
+    os::chdir("/")?;
+    os::umask(Mode::from_raw_mode(0o022));
+    rustix::thread::set_name(c"coracle-keeper")?;
+    process::reset_signals();
+    process::ignore_signal(libc::SIGPIPE);
+    process::ignore_signal(libc::SIGXFSZ);
+    let allow = |files| os::setrlimit(Resource::Nofile, Rlimit { current: files, maximum: files });
+    allow(Some(OPEN_FILES)).or_else(|_| allow(os::getrlimit(Resource::Nofile).maximum))?;
+    // This needs CAP_SYS_RESOURCE. Without it, the keeper is still far too small to be chosen first.
+    let _ = std::fs::write("/proc/self/oom_score_adj", "-999");
+    Ok(())
+}
+
+fn release_streams() -> Result<()> {
+    use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
+    let null = File::options().read(true).write(true).open("/dev/null").cannot("open", "/dev/null".as_ref())?;
+    Ok(dup2_stdin(&null).and_then(|()| dup2_stdout(&null)).and_then(|()| dup2_stderr(&null))?)
+}
