@@ -6,3 +6,5 @@
 mod harness;
 
 mod frame;
+mod lifecycle;
+mod once;

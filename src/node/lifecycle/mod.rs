@@ -245,6 +245,10 @@ impl Lifecycle {
         let old = std::mem::replace(&mut self.pod, pod.clone());
         self.add_slots();
         for ((index, _, container), before) in members(&pod).zip(old.all_containers()) {
+            if container.resources != before.resources {
+                let message = "Resizing a running pod is not implemented. Delete the pod and create it again.";
+                self.warn(Some(index), "UnsupportedField", message.into());
+            }
             if container.image != before.image && self.state.slots[index].running().is_none() {
                 self.activities[index] = Activity::default();
                 self.actions.push(Action::Cancel(index));
