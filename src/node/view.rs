@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::model::{Pod, PodStatus};
+use crate::sys::clock::Timestamp;
 
 /// A snapshot, cheap to clone.
 #[derive(Clone)]
@@ -22,6 +23,8 @@ pub struct PodRuntime {
     pub cgroup: String,
     /// Containers that have been started at least once.
     pub containers: Vec<ContainerView>,
+    /// Set once its source has dropped the pod: when its grace period ends.
+    pub removed_by: Option<Timestamp>,
     /// The phase is final and no process or address is left, so the API object may go.
     pub released: bool,
 }

@@ -47,6 +47,9 @@ pub fn list(kind: &str, items: &mut dyn Iterator<Item = Value>) -> Response {
 fn with_status(view: &PodView) -> Value {
     let mut pod = view.pod.to_value();
     pod["status"] = view.status.to_value();
+    if let Some(deadline) = view.runtime.removed_by.filter(|_| view.pod.metadata.deletion_timestamp.is_none()) {
+        pod["metadata"]["deletionTimestamp"] = deadline.to_value();
+    }
     pod
 }
 

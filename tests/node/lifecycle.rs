@@ -6,7 +6,8 @@ use serde_json::{Value, json};
 use crate::harness::image::Image;
 use crate::harness::{Process, TestNode, container_status, wait_until};
 
-const POLITE: &str = "trap 'echo term >> /host/trace; exit 0' TERM; echo up >> /host/trace; while sleep 0.1; do :; done";
+const POLITE: &str =
+    "trap 'echo term >> /host/trace; exit 0' TERM; echo up >> /host/trace; while sleep 0.1; do :; done";
 
 /// A pod whose container has the node's scratch folder at `/host`.
 fn tracing(node: &TestNode, policy: &str, script: &str) -> Value {
@@ -23,7 +24,9 @@ fn trace(node: &TestNode) -> String {
 }
 
 fn wait_for_trace(node: &TestNode, want: &str) {
-    crate::harness::eventually(&format!("the trace {want:?}"), || Some(trace(node)).filter(|t| t == want).ok_or(trace(node)));
+    crate::harness::eventually(&format!("the trace {want:?}"), || {
+        Some(trace(node)).filter(|t| t == want).ok_or(trace(node))
+    });
 }
 
 fn container_id(node: &TestNode, pod: &str) -> Value {
@@ -110,7 +113,8 @@ fn sigterm_leaves_pods_running_and_a_new_agent_stops_only_those_that_were_droppe
 fn stop_is_graceful_with_or_without_an_agent_and_finishes_nothing() {
     let mut node = TestNode::started();
     let mut spec = tracing(&node, "OnFailure", &format!("echo run >> /work/runs; wc -l < /work/runs; {POLITE}"));
-    spec["containers"][0]["lifecycle"] = json!({"preStop": {"exec": {"command": ["sh", "-c", "echo hook >> /host/trace"]}}});
+    spec["containers"][0]["lifecycle"] =
+        json!({"preStop": {"exec": {"command": ["sh", "-c", "echo hook >> /host/trace"]}}});
     node.add_pod("app", spec);
     wait_for_trace(&node, "up ");
     let began = node.wait_for_phase("app", "Running")["status"]["startTime"].clone();
@@ -182,4 +186,3 @@ fn a_second_agent_and_bad_flags_are_refused() {
         assert!(refusal(flags).contains(want), "{flags:?}: {}", refusal(flags));
     }
 }
-

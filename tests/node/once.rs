@@ -80,7 +80,9 @@ fn what_cannot_start_is_an_error_and_not_a_wait() {
 
 #[test]
 fn a_signal_stops_the_pods_gracefully_and_a_second_one_kills_them() {
-    for (script, signals, want) in [("trap 'echo bye; exit' TERM", 1, "up\nbye\n"), ("trap 'echo bye' TERM", 2, "up\nbye\n")] {
+    for (script, signals, want) in
+        [("trap 'echo bye; exit' TERM", 1, "up\nbye\n"), ("trap 'echo bye' TERM", 2, "up\nbye\n")]
+    {
         let node = TestNode::new();
         let script = format!("{script}; echo up; while :; do sleep 0.1; done");
         node.add_pod("daemon", json!({"terminationGracePeriodSeconds": 9999, "containers": [{"sh": script}]}));
@@ -109,9 +111,12 @@ fn a_state_folder_of_its_own_serves_run_after_run() {
 fn without_root_it_says_so() {
     use std::os::unix::process::CommandExt;
     // Where cargo builds, other users may have no right to look.
-    let dir = tempfile::Builder::new().permissions(std::os::unix::fs::PermissionsExt::from_mode(0o755)).tempdir().unwrap();
+    let dir =
+        tempfile::Builder::new().permissions(std::os::unix::fs::PermissionsExt::from_mode(0o755)).tempdir().unwrap();
     let copy = dir.path().join("coracle");
-    Process::spawn(std::process::Command::new("install").arg(env!("CARGO_BIN_EXE_coracle")).arg(&copy)).wait().success();
+    Process::spawn(std::process::Command::new("install").arg(env!("CARGO_BIN_EXE_coracle")).arg(&copy))
+        .wait()
+        .success();
     let error = Process::spawn(std::process::Command::new(copy).args(["run", "--once"]).uid(65534)).wait().failure();
     assert_eq!(error, "coracle: root is needed to run containers. Run the same command with sudo.\n");
 }

@@ -16,6 +16,7 @@ use super::flags::Flags;
 use super::join;
 use crate::config::{self, Config, Mode, folder::Folder};
 use crate::image::RegistrySettings;
+use crate::model::validate::names;
 use crate::node::objects::Objects;
 use crate::node::{Facts, Home, Node, Services, Supervisor, machine};
 use crate::sys::clock::Timestamp;
@@ -99,9 +100,7 @@ fn lock(options: &Options) -> Result<Home> {
 
 fn facts(options: &Options, dirs: &Dirs) -> Result<Facts> {
     let name = options.node_name.clone().unwrap_or_else(machine::host_name);
-    if let Err(fault) = Ok::<(), &str>(())
-    /* SHIM5 */
-    {
+    if let Err(fault) = names::dns_subdomain(&name) {
         return Err(Error::new(format!("the node cannot be called {name:?}: {fault}")).remedy("Give --node-name."));
     }
     let mut labels = machine::labels(&name);

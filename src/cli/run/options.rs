@@ -8,6 +8,7 @@ use std::str::FromStr;
 use super::kubelet_config;
 use crate::cli::flags::Flags;
 use crate::cli::join::{self, ClusterFlags};
+use crate::model::validate::names;
 use crate::model::{Quantity, StringMap};
 use crate::net::Cidr;
 use crate::node::{Amounts, PodSettings};
@@ -183,7 +184,7 @@ fn at_least(least: u32, value: i64) -> Result<u32> {
 
 fn add_label(labels: &mut StringMap, text: &str) -> Result<()> {
     let (key, value) = pair(text)?;
-    // SHIM4
+    names::qualified_name(&key).and(names::label_value(&value)).map_err(Error::new)?;
     labels.insert(key, value);
     Ok(())
 }

@@ -6,7 +6,7 @@ mod container;
 mod cursor;
 mod data;
 mod metadata;
-mod names;
+pub mod names;
 mod placement;
 mod pod;
 mod resources;

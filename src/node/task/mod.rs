@@ -319,7 +319,10 @@ impl PodTask {
                 previous_log: self.life.last_run(index).map(|last| ledger.log(&container.name, last.attempt)),
             })
         });
+        let removal = state.ending.as_ref().filter(|ending| ending.cause == Cause::Removed);
+        let left = removal.map(|ending| ending.deadline.since(Uptime::now()).as_secs().cast_signed());
         let runtime = PodRuntime {
+            removed_by: left.map(|left| Timestamp::from_seconds(Timestamp::now().seconds.saturating_add(left))),
             netns: self.sandbox.net.clone().filter(|_| state.has_sandbox),
             cgroup: prepare::pod_cgroup(pod),
             containers: containers.collect(),
