@@ -9,7 +9,7 @@ use smol::future::FutureExt;
 
 use super::conditions::{Condition, Pressures, Readings};
 use super::subnet::Report;
-use super::{Cluster, Settings, Signal, node_status};
+use super::{Cluster, Settings, node_status};
 use crate::api::events::Subject;
 use crate::api::{Failure, Feed, NODES, Reply, Retry, Selector, Update};
 use crate::model::{FromJson, Object, StringMap, ToJson};
@@ -30,89 +30,73 @@ struct Registration {
     labels: StringMap,
     system_info: Value,
     served: Option<Object>,
-    subnet: (Sender<Report>, Option<Report>),
     last_write: Uptime,
 }
 
 pub async fn run(cluster: Rc<Cluster>, settings: Settings, subnet: Sender<Report>) {
-    let (news, latest) = async_channel::bounded(1);
-    let mut feed = Feed::new(cluster.api.clone(), NODES.all(), Selector::field("metadata.name", &cluster.name));
-    let woken = Rc::new(Signal::new());
-    let waker = woken.clone();
-    let _watching = spawn(async move {
-        loop {
-            let _ = news.force_send(match feed.next().await {
-                Update::Listed(mut nodes) => nodes.pop(),
-                Update::Put(node) => Some(node),
-                Update::Deleted(_) => None,
-            });
-            waker.raise();
-        }
-    });
     let (node, changes) = (cluster.node.clone(), cluster.node.changes());
     let (labels, system_info) = (node.facts().labels.clone(), machine::system_info());
-    let mut registration = Registration {
-        cluster,
-        settings,
-        labels,
-        system_info,
-        served: None,
-        subnet: (subnet, None),
-        last_write: Uptime::default(),
-    };
+    let (news, latest) = async_channel::bounded(1);
+    let _following = spawn(follow(cluster.clone(), news, subnet));
+    let served = latest.recv().await.ok().flatten();
+    let mut own = Registration { cluster, settings, labels, system_info, served, last_write: Uptime::default() };
     let (mut pressures, mut retry) = (Pressures::default(), Retry::default());
-    registration.observe(latest.recv().await.ok().flatten()).await;
     loop {
         if let Ok(served) = latest.try_recv() {
-            registration.observe(served).await;
+            own.served = served;
         }
         let (disk, inodes) = machine::storage(&node.dirs().state);
         let readings = Readings { memory: machine::memory(), disk, inodes, process_ids: machine::process_ids() };
         let facts = node.facts();
-        match registration.reconcile(&pressures.observe(&readings, Uptime::now())).await {
-            Ok(written) => {
-                retry.succeeded("update the Node");
-                if let Some(written) = written {
-                    registration.observe(Some(written)).await;
-                    smol::Timer::after(MIN_INTERVAL).await;
-                    continue;
-                }
+        match own.reconcile(&pressures.observe(&readings, Uptime::now())).await {
+            Err(failure) => retry.wait("update the Node", &failure).await,
+            Ok(Some(written)) => {
+                own.served = Some(written);
+                smol::Timer::after(MIN_INTERVAL).await;
             }
-            Err(failure) => {
-                retry.wait("update the Node", &failure).await;
-                continue;
+            Ok(None) => {
+                retry.succeeded("update the Node");
+                let from_server = async { own.served = latest.recv().await.ok().flatten() };
+                let from_node = async { while Rc::ptr_eq(&facts, &node.facts()) && changes.recv().await.is_ok() {} };
+                from_server.or(from_node).or(async { _ = next_tick().await }).await;
             }
         }
-        let facts_change = async { while Rc::ptr_eq(&facts, &node.facts()) && changes.recv().await.is_ok() {} };
-        woken.wait().or(facts_change).or(async { _ = next_tick().await }).await;
+    }
+}
+
+/// A task of its own, so that no write delays a label on which the scheduler is already placing pods.
+async fn follow(cluster: Rc<Cluster>, news: Sender<Option<Object>>, subnet: Sender<Report>) {
+    let mut feed = Feed::new(cluster.api.clone(), NODES.all(), Selector::field("metadata.name", &cluster.name));
+    let mut reported = None;
+    loop {
+        let served = match feed.next().await {
+            Update::Listed(mut nodes) => nodes.pop(),
+            Update::Put(node) => Some(node),
+            Update::Deleted(_) => None,
+        };
+        cluster.uid.replace(served.as_ref().map(|node| node.metadata.uid.clone()).unwrap_or_default());
+        cluster.ledger_changed.raise();
+        if let Some(served) = &served {
+            let value = served.to_value();
+            cluster.node.update_facts(|facts| {
+                facts.labels = served.metadata.labels.clone();
+                facts.taints = Vec::read(&value["spec"]["taints"]).unwrap_or_default();
+                facts.capacity.other = node_status::extended_resources(&value["status"]);
+                facts.allocatable.other = facts.capacity.other.clone();
+            });
+            let report = Report::of(&value);
+            if reported.replace(report) != Some(report) {
+                let _ = subnet.force_send(report);
+            }
+            if stale_labels(&cluster.name, &served.metadata.labels).is_empty() {
+                cluster.unregistered.close();
+            }
+        }
+        let _ = news.force_send(served);
     }
 }
 
 impl Registration {
-    async fn observe(&mut self, served: Option<Object>) {
-        let cluster = &self.cluster;
-        let uid = served.as_ref().map(|node| node.metadata.uid.clone()).unwrap_or_default();
-        if cluster.uid.replace(uid) != *cluster.uid.borrow() {
-            cluster.ledger_changed.raise();
-        }
-        self.served = served;
-        let Some(served) = &self.served else { return };
-        let value = served.to_value();
-        cluster.node.update_facts(|facts| {
-            facts.labels = served.metadata.labels.clone();
-            facts.taints = Vec::read(&value["spec"]["taints"]).unwrap_or_default();
-            facts.capacity.other = node_status::extended_resources(&value["status"]);
-            facts.allocatable.other = facts.capacity.other.clone();
-        });
-        let report = Report::of(&value);
-        if self.subnet.1.replace(report) != Some(report) {
-            let _ = self.subnet.0.send(report).await;
-        }
-        if stale_labels(&cluster.name, &served.metadata.labels).is_empty() {
-            cluster.unregistered.close();
-        }
-    }
-
     /// Makes at most one write, and gives its result.
     async fn reconcile(&mut self, conditions: &[Condition]) -> Reply<Option<Object>> {
         let Cluster { node, name, api, .. } = &*self.cluster;

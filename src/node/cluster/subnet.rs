@@ -59,7 +59,6 @@ impl Subnet {
         Self { file, remembered, fallback }
     }
 
-    /// The reports must differ from one to the next.
     pub fn follow(mut self, node: Rc<Node>) -> (Sender<Report>, Task) {
         let (sender, reports) = async_channel::bounded(1);
         let task = spawn(async move {
