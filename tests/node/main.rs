@@ -5,6 +5,7 @@
 
 mod harness;
 
+mod commands;
 mod frame;
 mod lifecycle;
 mod once;
