@@ -34,7 +34,6 @@ pub fn show(messages: &[Message]) -> String {
     messages.iter().map(one).collect::<Vec<_>>().join("; ")
 }
 
-/// The deadline is generous, yet short of the first tick, which would hide a missed file event.
 pub async fn next(config: &Config) -> Batch {
     timeout(Duration::from_secs(15), config.next()).await.expect("no batch came")
 }

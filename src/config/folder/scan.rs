@@ -24,6 +24,8 @@ pub const UNREADABLE: &str = "ManifestsUnreadable";
 /// The kernel announces a close just before it stops counting the writer, so a busy file gets a few more looks.
 const FIRST_RETRY: Duration = Duration::from_millis(1);
 const LAST_RETRY: Duration = Duration::from_secs(5);
+const FIRST_LOOKS: u32 = 10;
+const FIRST_LOOKS_APART: Duration = Duration::from_millis(50);
 
 /// What was last seen at a path, good or not.
 #[derive(Default)]
@@ -86,8 +88,15 @@ impl Scanner {
             }
         }
 
-        self.busy.clear();
-        let listed = self.list().map(|paths| self.look_at_all(paths, first, now));
+        let mut listed = self.look_at_all(first, now);
+        // The first list tells the node what to clean up, so give a save that is under way a moment to end.
+        for _ in 0..if first { FIRST_LOOKS } else { 0 } {
+            if self.busy.is_empty() {
+                break;
+            }
+            std::thread::sleep(FIRST_LOOKS_APART);
+            listed = self.look_at_all(first, now);
+        }
         self.note_folder(listed.err());
         let mut decision = self.ledger.decide(now);
         for path in &decision.removed {
@@ -172,7 +181,9 @@ impl Scanner {
         self.warnings.extend(outcome.and_then(Result::err).map(|error| Warning::unrecorded(&error)));
     }
 
-    fn look_at_all(&mut self, paths: Vec<PathBuf>, first: bool, now: Uptime) {
+    fn look_at_all(&mut self, first: bool, now: Uptime) -> Result<()> {
+        self.busy.clear();
+        let paths = self.list()?;
         for file in &mut self.ledger.files {
             file.missing_since.get_or_insert(now);
         }
@@ -193,6 +204,7 @@ impl Scanner {
         for file in self.ledger.files.iter_mut().filter(|file| first && file.missing_since.is_some()) {
             file.missing_since = Some(Uptime(0));
         }
+        Ok(())
     }
 
     fn look_at(&mut self, at: usize, stamp: Option<Stamp>) {
