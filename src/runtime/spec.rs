@@ -78,6 +78,8 @@ pub struct Mount {
     pub read_only: bool,
     pub recursive_read_only: bool,
     pub propagation: Propagation,
+    /// `source` is a new, empty directory, which first gets a copy of what the image has at `target`.
+    pub seed: bool,
 }
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]

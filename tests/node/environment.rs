@@ -12,7 +12,8 @@ fn a_container_gets_exactly_its_own_variables() {
     let node = TestNode::started();
     let image = Image::base().config("Env", json!(["KEPT=image", "WORD=image"])).config("Entrypoint", json!(["env"]));
     node.import("shop.test/env:1", &image);
-    let secret = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "vault"}, "stringData": {"WORD": "sesame"}});
+    let secret =
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "vault"}, "stringData": {"WORD": "sesame"}});
     let container = json!({
         "image": "shop.test/env:1",
         "args": ["ARGUMENT=$(WORD) $(KEPT)"],
@@ -27,7 +28,8 @@ fn a_container_gets_exactly_its_own_variables() {
     let mut lines: Vec<_> = log.lines().collect();
     lines.sort_unstable();
     let path = "PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin:/sbin:/bin";
-    let want = ["ARGUMENT=sesame $(KEPT)", "HOME=/root", "HOSTNAME=app-test", "KEPT=image", "NODE=test", path, "WORD=sesame"];
+    let want =
+        ["ARGUMENT=sesame $(KEPT)", "HOME=/root", "HOSTNAME=app-test", "KEPT=image", "NODE=test", path, "WORD=sesame"];
     assert_eq!(lines, want);
 }
 
@@ -82,5 +84,7 @@ fn an_exec_probe_is_bounded_whatever_its_command_does() {
     node.add_pod("app", json!({"containers": containers}));
     node.wait_for_event("Unhealthy", "Readiness probe failed: ahoy\nsecond");
     node.wait_for_event("Unhealthy", "timed out after 1s");
-    node.wait_for_pod("app", "a probe that leaves a child passes", |pod| container_status(pod, "forks")["ready"] == true);
+    node.wait_for_pod("app", "a probe that leaves a child passes", |pod| {
+        container_status(pod, "forks")["ready"] == true
+    });
 }

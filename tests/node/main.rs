@@ -6,6 +6,8 @@
 mod harness;
 
 mod commands;
+mod environment;
 mod frame;
 mod lifecycle;
 mod once;
+mod volumes;

@@ -99,7 +99,8 @@ fn links_that_a_container_plants_lead_nowhere() {
     let canary = node.files().join("canary");
     fs::create_dir(&canary).unwrap();
     fs::write(canary.join("note"), "private").unwrap();
-    let access = || [canary.clone(), canary.join("note")].map(|path| path.metadata().map(|m| (m.gid(), m.mode())).unwrap());
+    let access =
+        || [canary.clone(), canary.join("note")].map(|path| path.metadata().map(|m| (m.gid(), m.mode())).unwrap());
     let before = access();
     let mount = |sub_path: &str| json!([{"name": "ram", "mountPath": "/ram", "subPath": sub_path}]);
     // Closing the top directory makes a new agent apply `fsGroup` to the whole volume again.

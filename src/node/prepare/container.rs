@@ -56,7 +56,7 @@ pub async fn container(
     offer(Mount { source: message_file.clone(), target, ..Mount::default() });
     for (index, target) in image.config.volumes.iter().filter(|target| !same_place(target, "/")).enumerate() {
         let source = dir.join(format!("volume-{index}"));
-        if offer(Mount { source: source.clone(), target: target.clone(), ..Mount::default() }) {
+        if offer(Mount { source: source.clone(), target: target.clone(), seed: true, ..Mount::default() }) {
             new_dirs.push(source);
         }
     }
@@ -150,6 +150,7 @@ fn volume_mounts(container: &Container, volumes: &Volumes, variables: &Variables
                 MountPropagation::HostToContainer => Propagation::HostToContainer,
                 MountPropagation::Bidirectional => Propagation::Bidirectional,
             },
+            seed: false,
         });
     }
     Ok(mounts)

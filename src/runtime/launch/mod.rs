@@ -25,7 +25,7 @@ use super::protocol::{self, Home, MAX_MESSAGE_BYTES, Start, Streams};
 use super::{Cgroups, logs, seccomp};
 use crate::sys::dirs::Dirs;
 use crate::sys::root::Root;
-use crate::sys::{Context, Error, Result, files, mount, process};
+use crate::sys::{Context, Error, Result, files, mount, process, tree};
 pub use pause::run_pause;
 pub use plan::Plan;
 pub use program::Stdio;
@@ -137,6 +137,10 @@ fn build_root(launch: &Launch, plan: &Plan, stage: &Path, setting: &mut Setting)
     root::leave_the_machines_mounts()?;
     let (root, other_parts) = root::mount_image(plan, stage)?;
     find_user(&root, plan, setting)?;
+    for (bind, tree) in plan.binds.iter().zip(&trees).filter(|(bind, _)| bind.seed) {
+        let copied = root.ensure(bind.target.as_ref(), FileType::Directory).and_then(|from| tree::copy(&from, tree));
+        copied.context(|| format!("cannot copy the image's files into its volume at {}", bind.target))?;
+    }
     let null = system::mount_all(&root, plan.privileged)?;
     launch.cgroups.confine(&launch.start.cgroup, plan.privileged)?;
     system::mount_cgroups(&root, launch.cgroups, &launch.start.cgroup, plan.privileged)

@@ -48,6 +48,7 @@ pub struct Bind {
     pub read_only: bool,
     pub recursive_read_only: bool,
     pub propagation: Propagation,
+    pub seed: bool,
 }
 
 impl Plan {
@@ -111,9 +112,9 @@ fn binds(spec: &ContainerSpec) -> Result<Vec<Bind>> {
         binds.retain(|earlier| earlier.target != target);
         let depth = |path: &str| path.bytes().filter(|byte| *byte == b'/').count();
         let place = binds.partition_point(|earlier| depth(&earlier.target) <= depth(&target));
-        let &Mount { read_only, recursive_read_only, propagation, .. } = mount;
+        let &Mount { read_only, recursive_read_only, propagation, seed, .. } = mount;
         let (source, sub_path) = (path_text(&mount.source)?, mount.sub_path.clone());
-        binds.insert(place, Bind { source, sub_path, target, read_only, recursive_read_only, propagation });
+        binds.insert(place, Bind { source, sub_path, target, read_only, recursive_read_only, propagation, seed });
     }
     Ok(binds)
 }
