@@ -92,7 +92,7 @@ impl Home {
             // With cgroups that never opened, nothing was ever started.
             _ => mount::remove_tree(&self.dirs.run),
         };
-        network.and(runtime).and(Ok(()) /* SHIM1 */)
+        network.and(runtime).and(mount::unmount_below(&self.dirs.state.join("pods")))
     }
 
     fn cgroup_note(&self) -> PathBuf {

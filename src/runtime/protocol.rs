@@ -8,7 +8,7 @@ use std::path::{Path, PathBuf};
 use miniserde::json::{self, Value};
 use miniserde::{Deserialize, Serialize};
 
-use super::{Exit, Record};
+use super::{Exit, Record, Stage};
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::dirs::Dirs;
 use crate::sys::{Error, Result};
@@ -74,10 +74,18 @@ pub struct Streams {
 #[derive(Default, Serialize, Deserialize)]
 pub struct Reply {
     pub error: Option<String>,
+    /// Goes with the error of a launch.
+    pub stage: Option<Stage>,
     pub states: Vec<State>,
     /// What each descriptor that comes with this reply is.
     pub passed: Vec<Passed>,
     pub code: Option<i32>,
+}
+
+impl Reply {
+    pub fn checked(mut self) -> Result<Self> {
+        self.error.take().map_or(Ok(self), |cause| Err(Error::new(cause)))
+    }
 }
 
 #[derive(Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]

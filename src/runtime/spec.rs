@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use miniserde::{Deserialize, Serialize};
 
+use crate::sys::Error;
 use crate::sys::clock::{Timestamp, Uptime};
 
 #[derive(Clone, Debug, Default)]
@@ -166,4 +167,27 @@ pub struct Exit {
     pub oom_killed: bool,
     pub finished_at: Timestamp,
     pub finished: Uptime,
+}
+
+#[derive(Clone, Debug)]
+pub struct StartFailure {
+    pub stage: Stage,
+    pub error: Error,
+}
+
+/// Where the kubelet and containerd would have met a fault, which decides how a pod reports it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Stage {
+    /// Resolving a `sub_path`.
+    Configure,
+    /// Resolving the user, the capabilities, the seccomp profile or mount propagation; or reaching the keeper.
+    Create,
+    #[default]
+    Start,
+}
+
+impl From<Error> for StartFailure {
+    fn from(error: Error) -> Self {
+        Self { stage: Stage::Start, error }
+    }
 }

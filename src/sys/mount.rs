@@ -156,6 +156,29 @@ fn make_each_read_only(tree: BorrowedFd) -> Result<()> {
     Ok(())
 }
 
+/// Unmounts all that is mounted below `dir`, and deletes nothing.
+pub fn unmount_below(dir: &Path) -> Result<()> {
+    let mut limit = usize::MAX;
+    loop {
+        let mut below: Vec<_> = table()?.into_iter().map(|entry| entry.point).collect();
+        below.retain(|point| point != dir && point.starts_with(dir));
+        // The outermost takes the others with it, and no mount hides it.
+        let Some(point) = below.iter().min_by_key(|point| point.as_os_str().len()) else { return Ok(()) };
+        if below.len() >= limit {
+            return Err(Errno::BUSY).cannot("unmount", point);
+        }
+        limit = below.len();
+        detach(CWD, point.as_os_str()).cannot("unmount", point)?;
+    }
+}
+
+fn detach(dir: BorrowedFd, name: &OsStr) -> rustix::io::Result<()> {
+    let top = openat2(dir, name, OFlags::PATH | OFlags::CLOEXEC, Mode::empty(), ResolveFlags::NO_SYMLINKS)?;
+    // Were this a shared copy of another tree, unmounting its children would unmount the originals.
+    mount_change(fd_path(&top), MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    unmount(fd_path(&top), UnmountFlags::DETACH)
+}
+
 /// Deletes `path` and all below it, to any depth. Whatever is mounted there is unmounted, never entered, and links
 /// are not followed. A missing path is no error.
 pub fn remove_tree(path: &Path) -> Result<()> {
@@ -222,12 +245,7 @@ fn remove_entry(dir: &OwnedFd, name: &OsStr) -> rustix::io::Result<bool> {
         match removed {
             Ok(()) | Err(Errno::NOENT) => return Ok(true),
             Err(Errno::NOTEMPTY | Errno::EXIST) => return Ok(false),
-            Err(Errno::BUSY) => {
-                let top = openat(dir, name, OFlags::PATH | OFlags::NOFOLLOW | OFlags::CLOEXEC, Mode::empty())?;
-                // Were this a shared copy of another tree, unmounting its children would unmount the originals.
-                mount_change(fd_path(&top), MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
-                unmount(fd_path(&top), UnmountFlags::DETACH)?;
-            }
+            Err(Errno::BUSY) => detach(dir.as_fd(), name)?,
             Err(error) => return Err(error),
         }
     }
@@ -271,6 +289,19 @@ mod tests {
         assert!(!doomed.exists());
         assert_eq!(fs::read(kept.join("inner/canary")).unwrap(), b"safe");
         remove_tree(&kept).unwrap();
+    }
+
+    #[test]
+    fn unmounting_takes_stacked_and_nested_mounts_and_no_file() {
+        let dir = scratch();
+        fs::create_dir(dir.path().join("a")).unwrap();
+        fs::write(dir.path().join("a/kept"), "").unwrap();
+        for _ in 0..2 {
+            new("tmpfs", &dir.path().join("a"), MountFlags::empty(), "").unwrap();
+            tmpfs(&dir.path().join("a/b"), 0o700, None).unwrap();
+        }
+        unmount_below(dir.path()).unwrap();
+        assert_eq!(files::list(&dir.path().join("a")).unwrap(), ["kept"]);
     }
 
     #[test]

@@ -95,7 +95,13 @@ impl PodTask {
                 Err(error) => Input::NotLaunched(index, obstacle("CreateContainerError", &error)),
                 Ok(()) => match keeper.start(&spec).await {
                     Ok(record) => Input::Launched(index, Ok(launch_of(&record))),
-                    Err(error) => Input::Launched(index, Err(error.to_string())),
+                    Err(runtime::StartFailure { stage, error }) => match stage {
+                        runtime::Stage::Configure => {
+                            Input::NotLaunched(index, obstacle("CreateContainerConfigError", &error))
+                        }
+                        runtime::Stage::Create => Input::NotLaunched(index, obstacle("CreateContainerError", &error)),
+                        runtime::Stage::Start => Input::Launched(index, Err(error.to_string())),
+                    },
                 },
             })
         });
@@ -197,9 +203,7 @@ async fn prepare_run(
     let log = shared.ledger.log(&container.name, attempt);
     let spec = prepare::container(ctx, container, &image, volumes, sandbox, &id, &log).await;
     let spec = spec.map_err(|refusal| obstacle(&refusal.reason, &refusal.message))?;
-    for limit in Vec::new()
-    /* SHIM3 */
-    {
+    for limit in node.cgroups().unenforced(&spec.resources) {
         ctx.events.warning(&Subject::container(&ctx.pod, &container.name), "LimitNotEnforced", limit);
     }
     node.images().hold(&image, &id).map_err(|error| obstacle("CreateContainerError", &error))?;

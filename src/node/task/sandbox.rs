@@ -100,11 +100,7 @@ async fn destroy(shared: &Shared, keep_data: bool) -> Result<()> {
         cgroups.remove(&prepare::pod_cgroup(&pod))?;
         network.detach(&pod.key())?;
         mount::remove_tree(&ledger.run_dir)?;
-        if keep_data {
-            Ok(()) /* SHIM2 */
-        } else {
-            mount::remove_tree(&ledger.state_dir)
-        }
+        if keep_data { mount::unmount_below(&ledger.state_dir) } else { mount::remove_tree(&ledger.state_dir) }
     })
     .await
 }

@@ -18,7 +18,7 @@ use smol::lock::Mutex;
 
 use super::launch::Plan;
 use super::protocol::{self, Home, Op, Reply, Request, Start, State, Streams, path_text};
-use super::{Cgroups, ContainerSpec, ExecSpec, Exit, Pid, Record, logs};
+use super::{Cgroups, ContainerSpec, ExecSpec, Exit, Pid, Record, Stage, StartFailure, logs};
 use crate::sys::clock::Uptime;
 use crate::sys::dirs::Dirs;
 use crate::sys::pool::DISK;
@@ -49,14 +49,26 @@ impl Keeper {
         Ok(keeper)
     }
 
-    /// Every container that has been started and not forgotten.
+    /// Every container that has been started and not forgotten. A launch that an earlier agent asked for is either
+    /// on the list or will never run.
     pub async fn list(&self) -> Result<Vec<Record>> {
-        let reply = self.call(Request::new(Op::List, ""), None).await?;
+        let reply = self.call(Request::new(Op::List, "")).await?;
         Ok(reply.states.into_iter().filter_map(State::into_record).collect())
     }
 
-    /// Returns once the program runs. A known id gives its record. After an error, nothing of the container is left.
-    pub async fn start(&self, spec: &ContainerSpec) -> Result<Record> {
+    /// Returns once the program runs. A known id gives its record. After a failure, nothing of the container is left.
+    pub async fn start(&self, spec: &ContainerSpec) -> Result<Record, StartFailure> {
+        let reply = self.launch(spec).await.map_err(|error| StartFailure { stage: Stage::Create, error })?;
+        let stage = reply.stage.unwrap_or_default();
+        let started = reply.checked().and_then(only_record);
+        if started.is_err() {
+            let (scratch, log) = (spec.scratch.clone(), spec.log.path.clone());
+            let _ = DISK.run(move || mount::remove_tree(&scratch).and(logs::remove(&log))).await;
+        }
+        started.map_err(|error| StartFailure { stage, error })
+    }
+
+    async fn launch(&self, spec: &ContainerSpec) -> Result<Reply> {
         let plan = Plan::new(spec)?;
         let pid_of = match &spec.pid {
             Pid::Private | Pid::Host => None,
@@ -65,7 +77,7 @@ impl Keeper {
                 let id = protocol::pause_id(key);
                 let start =
                     Start { cgroup: path_text(&Path::new(&spec.cgroup).with_file_name(&id))?, ..Start::default() };
-                self.launch(&id, start, &Plan::joining(&spec.sandbox)?).await??;
+                self.send_plan(&id, start, &Plan::joining(&spec.sandbox)?).await?.checked()?;
                 Some(id)
             }
         };
@@ -80,35 +92,28 @@ impl Keeper {
             stdin_once: spec.stdin_once,
             tty: spec.tty,
         };
-        let started = self.launch(&spec.id, start, &plan).await?;
-        if started.is_err() {
-            let (scratch, log) = (spec.scratch.clone(), spec.log.path.clone());
-            let _ = DISK.run(move || mount::remove_tree(&scratch).and(logs::remove(&log))).await;
-        }
-        started
+        self.send_plan(&spec.id, start, &plan).await
     }
 
-    /// The inner error is the keeper's own word that the container does not run.
-    async fn launch(&self, id: &str, start: Start, plan: &Plan) -> Result<Result<Record>> {
+    async fn send_plan(&self, id: &str, start: Start, plan: &Plan) -> Result<Reply> {
         let mut file = File::from(memfd_create("plan", MemfdFlags::CLOEXEC).context(|| "cannot create a memory file")?);
         file.write_all(&protocol::encode(plan))?;
-        let reply = self.insist(Request { start: Some(start), ..Request::new(Op::Start, id) }, Some(file)).await?;
-        Ok(reply.and_then(only_record))
+        self.insist(Request { start: Some(start), ..Request::new(Op::Start, id) }, Some(file)).await
     }
 
     /// By the time it returns, the log is complete and the container's cgroup is gone.
     pub async fn wait(&self, id: &str) -> Result<Exit> {
-        only_record(self.call(Request::new(Op::Wait, id), None).await?)?.exit.ok_or_else(lost)
+        only_record(self.call(Request::new(Op::Wait, id)).await?)?.exit.ok_or_else(lost)
     }
 
     /// Signals the first process. One that has ended is no error.
     pub async fn signal(&self, id: &str, signal: i32) -> Result<()> {
-        self.call(Request { signal: Some(signal), ..Request::new(Op::Signal, id) }, None).await.map(drop)
+        self.call(Request { signal: Some(signal), ..Request::new(Op::Signal, id) }).await.map(drop)
     }
 
     /// Kills the container if need be, and drops its record. The caller removes `scratch` and the log.
     pub async fn forget(&self, id: &str) -> Result<()> {
-        self.call(Request::new(Op::Forget, id), None).await.map(drop)
+        self.call(Request::new(Op::Forget, id)).await.map(drop)
     }
 
     /// Ends a pod's pause process, if it has one.
@@ -130,7 +135,10 @@ impl Keeper {
     pub async fn shutdown(&self) -> Result<()> {
         let mut connection = self.dial().await?;
         self.0.shut_down.set(true);
-        connection.ask(&Request::new(Op::Shutdown, ""), None).await.transpose().map(drop)
+        connection
+            .ask(&Request::new(Op::Shutdown, ""), None)
+            .await
+            .map_or(Ok(()), |refusal| refusal?.checked().map(drop))
     }
 
     /// Never repeated, since the command may have run.
@@ -138,24 +146,24 @@ impl Keeper {
         let request = Request { session: Some(streams), ..Request::new(op, id) };
         Box::pin(async move {
             let mut connection = self.dial().await?;
-            let reply = connection.ask(&request, None).await.ok_or_else(lost)??;
+            let reply = connection.ask(&request, None).await.ok_or_else(lost)??.checked()?;
             Session::new(connection, &reply.passed)
         })
     }
 
-    async fn call(&self, request: Request, file: Option<File>) -> Result<Reply> {
-        self.insist(request, file).await?
+    async fn call(&self, request: Request) -> Result<Reply> {
+        self.insist(request, None).await?.checked()
     }
 
-    /// Repeats the request to the next keeper if this one dies. The outer error means that none answered.
-    fn insist(&self, request: Request, file: Option<File>) -> Boxed<'_, Result<Result<Reply>>> {
+    /// Repeats the request to the next keeper if this one dies.
+    fn insist(&self, request: Request, file: Option<File>) -> Boxed<'_, Result<Reply>> {
         Box::pin(async move {
             let mut pauses = RETRY_MILLIS.iter();
             loop {
                 let mut connection = self.dial().await?;
                 let asked = Uptime::now();
                 if let Some(reply) = connection.ask(&request, file.as_ref().map(AsFd::as_fd)).await {
-                    return Ok(reply);
+                    return reply;
                 }
                 if Uptime::now().since(asked) > Duration::from_secs(1) {
                     pauses = RETRY_MILLIS.iter();

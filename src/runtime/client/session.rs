@@ -40,10 +40,7 @@ impl Connection {
         loop {
             if let Some(end) = self.received.iter().position(|byte| *byte == b'\n') {
                 let rest = self.received.split_off(end + 1);
-                let reply = protocol::decode::<Reply>(&std::mem::replace(&mut self.received, rest));
-                return Some(
-                    reply.and_then(|mut reply| reply.error.take().map_or(Ok(reply), |cause| Err(Error::new(cause)))),
-                );
+                return Some(protocol::decode(&std::mem::replace(&mut self.received, rest)));
             }
             // The buffer is on the stack, not in the future, of which there is one for each container.
             let receive = |socket: &UnixStream| {
@@ -104,7 +101,7 @@ impl Session {
         if let Some(known) = outcome {
             return known.clone();
         }
-        let reply = connection.next_reply().await.unwrap_or_else(|| Err(lost()));
+        let reply = connection.next_reply().await.unwrap_or_else(|| Err(lost())).and_then(Reply::checked);
         let code = reply.and_then(|reply| reply.code.ok_or_else(|| Error::new("the exit code was lost with a keeper")));
         outcome.insert(code).clone()
     }

@@ -6,6 +6,7 @@ use super::container::{Container, Phase};
 use super::exec::Exec;
 use super::host::{Host, PidNamespace};
 use super::link::{Link, Tap};
+use crate::runtime::StartFailure;
 use crate::runtime::protocol::{self, Op, Passed, Reply, Request, Start, State, VERSION};
 use crate::sys::clock::Uptime;
 use crate::sys::{Error, Result};
@@ -20,6 +21,7 @@ pub struct Client {
 pub enum Awaits {
     /// It has not asked yet.
     Nothing,
+    List,
     Launch,
     Exit,
     Removal,
@@ -73,11 +75,7 @@ impl Client {
         self.id = request.id;
         let incomplete = || Error::new("the request is incomplete");
         self.awaits = match request.op {
-            Op::List => {
-                let listed =
-                    containers.iter().filter(|one| one.failure.is_none() && !protocol::is_pause(&one.state.id));
-                return Ok(Some(with_states(listed.map(Container::published).collect())));
-            }
+            Op::List => Awaits::List,
             Op::Signal => {
                 find(containers, &self.id)?.signal(request.signal.ok_or_else(incomplete)?)?;
                 return Ok(Some(Reply::default()));
@@ -151,8 +149,7 @@ impl Client {
 
     /// Answers, if what it awaits has come.
     pub fn review(&mut self, containers: &mut [Container], now: Uptime) {
-        if matches!(self.awaits, Awaits::Nothing | Awaits::Room(..) | Awaits::Exec(_) | Awaits::Shutdown | Awaits::Done)
-        {
+        if !matches!(self.awaits, Awaits::Launch | Awaits::Exit | Awaits::Removal | Awaits::Output { .. }) {
             return;
         }
         let reply = match (&mut self.awaits, find(containers, &self.id)) {
@@ -170,7 +167,9 @@ impl Client {
             (Awaits::Removal, Ok(container)) => return container.forget(),
             (_, Err(error)) => Err(error),
             (awaits, Ok(container)) => match (&container.failure, container.phase) {
-                (Some(error), Phase::Over) => Err(error.clone()),
+                (Some(StartFailure { stage, error }), Phase::Over) => {
+                    Ok(Reply { error: Some(error.to_string()), stage: Some(*stage), ..Reply::default() })
+                }
                 (Some(_), _) | (_, Phase::Launching) => return,
                 (_, phase) if phase != Phase::Over && matches!(awaits, Awaits::Exit) => return,
                 _ => Ok(with_states(vec![container.published()])),
@@ -198,4 +197,23 @@ pub fn copy(clients: &mut [Client], id: &str, stream: usize, bytes: &[u8]) -> bo
         behind |= tap.deadline().is_some();
     }
     behind
+}
+
+/// Answers those who want the list, once it is certain that no container will start that is not on it. A launch that
+/// nobody waits for is called off, so one that hangs cannot hold up the agent that follows the one that asked for it.
+pub fn list(clients: &mut [Client], containers: &mut [Container]) {
+    if !clients.iter().any(|client| matches!(client.awaits, Awaits::List)) {
+        return;
+    }
+    let mut certain = true;
+    for container in containers.iter_mut().filter(|one| one.phase == Phase::Launching && !one.forgotten) {
+        let waits = |client: &Client| matches!(client.awaits, Awaits::Launch) && client.id == container.state.id;
+        if container.state.run.is_some() || clients.iter().any(waits) { certain = false } else { container.forget() }
+    }
+    for client in clients.iter_mut().filter(|client| certain && matches!(client.awaits, Awaits::List)) {
+        let listed = containers
+            .iter()
+            .filter(|one| one.failure.is_none() && !one.forgotten && !protocol::is_pause(&one.state.id));
+        client.answer(Ok(with_states(listed.map(Container::published).collect())));
+    }
 }

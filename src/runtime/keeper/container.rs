@@ -8,6 +8,7 @@ use rustix::process::{Pid, PidfdFlags, pidfd_open};
 use super::host::{Host, Order, PidNamespace};
 use super::output::Output;
 use super::poller::{Watched, names};
+use crate::runtime::StartFailure;
 use crate::runtime::cgroups::{REMOVAL_LIMIT, retry_delay};
 use crate::runtime::launch::{self, report, report::Progress};
 use crate::runtime::protocol::{self, End, Identity, Moment, Run, Start, State};
@@ -22,7 +23,7 @@ pub struct Container {
     pub phase: Phase,
     pub output: Output,
     /// Why the launch failed.
-    pub failure: Option<Error>,
+    pub failure: Option<StartFailure>,
     /// It goes as soon as it is over.
     pub forgotten: bool,
     pid: i32,
@@ -55,7 +56,7 @@ impl Container {
         let state = State { id: id.into(), boot_id: host.boot_id.clone(), start, run: None, end: None };
         let mut container = Self::new(state, Phase::Launching);
         if let Err(error) = container.fork(host, namespace, plan) {
-            container.failure = Some(error);
+            container.failure = Some(error.into());
             container.begin_emptying();
         }
         container
@@ -149,10 +150,10 @@ impl Container {
             let failure = match progress {
                 Progress::Ready(identity, terminal) => match self.let_run(host, identity, terminal) {
                     Ok(()) => continue,
-                    Err(error) => Some(error),
+                    Err(error) => Some(error.into()),
                 },
-                Progress::Failed(error) => Some(error),
-                Progress::Closed if self.state.run.is_none() => Some(report::died()),
+                Progress::Failed(failure) => Some(failure),
+                Progress::Closed if self.state.run.is_none() => Some(report::died().into()),
                 Progress::Closed => None,
             };
             self.report = None;
@@ -180,7 +181,7 @@ impl Container {
         self.read_report(host);
         (self.process, self.report) = (None, None);
         if self.phase == Phase::Launching {
-            self.failure.get_or_insert_with(report::died);
+            self.failure.get_or_insert_with(|| report::died().into());
         } else if self.state.end.is_none() {
             let oom_killed = host.cgroups.saw_oom_kill(&self.state.start.cgroup);
             self.state.end = Some(End { code, oom_killed, at: Moment::now() });

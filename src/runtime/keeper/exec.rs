@@ -65,7 +65,7 @@ impl Exec {
                     self.ready = true;
                     report::proceed(socket.as_fd());
                 }
-                Progress::Failed(error) => return Err(error),
+                Progress::Failed(failure) => return Err(failure.error),
                 Progress::Closed if !self.ready => return Err(report::died()),
                 Progress::Closed => {
                     link.send_streams(&std::mem::take(&mut self.streams));

@@ -63,8 +63,15 @@ impl Host {
         let report = self.poller.reading(ours)?;
         let (dir, start) = (&self.dir(&order.state.id), &order.state.start);
         let cgroup = self.cgroups.birthplace(&start.cgroup)?;
-        let launch =
-            Launch { dirs: &self.dirs, cgroups: &self.cgroups, dir, start, stdio: order.stdio, report: theirs.as_fd() };
+        let launch = Launch {
+            dirs: &self.dirs,
+            cgroups: &self.cgroups,
+            dir,
+            start,
+            stdio: order.stdio,
+            report: theirs.as_fd(),
+            stage: Default::default(),
+        };
         let keep: Vec<_> = order.stdio.into_iter().flatten().chain([order.input, launch.report]).collect();
         let new_pid_namespace = matches!(order.namespace, PidNamespace::New);
         let how = Fork { new_pid_namespace, cgroup: cgroup.as_ref().map(AsFd::as_fd), keep: &keep };
@@ -75,7 +82,7 @@ impl Host {
         }
         let forked = self.thread.fork(&how, &mut || {
             if let Err(error) = (order.steps)(&launch, order.input) {
-                report::failed(launch.report, &error);
+                report::failed(launch.report, launch.stage.get(), &error);
             }
         });
         if matches!(order.namespace, PidNamespace::Of(_)) && for_children(self.own_pidfd.as_fd()).is_err() {

@@ -144,6 +144,7 @@ impl Keeper {
             clients.iter_mut().for_each(|client| client.review(containers, now));
         }
         clients.retain(|client| !client.link.closed);
+        clients::list(clients, containers);
         let behind: Vec<_> =
             clients.iter().filter(|client| client.deadline().is_some()).map(|client| &client.id).collect();
         containers.iter_mut().for_each(|container| container.output.hold(behind.contains(&&container.state.id)));

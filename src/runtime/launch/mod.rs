@@ -13,16 +13,17 @@ mod system;
 mod users;
 mod volumes;
 
+use std::cell::Cell;
 use std::fs::File;
 use std::io::Seek;
-use std::os::fd::{AsFd, BorrowedFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
 use rustix::fs::{FileType, Mode};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_link_name_space, move_into_thread_name_spaces};
 
 use super::protocol::{self, Home, MAX_MESSAGE_BYTES, Start, Streams};
-use super::{Cgroups, logs, seccomp};
+use super::{Cgroups, Stage, logs, seccomp};
 use crate::sys::dirs::Dirs;
 use crate::sys::root::Root;
 use crate::sys::{Context, Error, Result, files, mount, process, tree};
@@ -43,6 +44,14 @@ pub struct Launch<'a> {
     pub start: &'a Start,
     pub stdio: Stdio<'a>,
     pub report: BorrowedFd<'a>,
+    /// What a failure is reported as.
+    pub stage: Cell<Stage>,
+}
+
+impl Launch<'_> {
+    fn as_part_of<T>(&self, stage: Stage, outcome: Result<T>) -> Result<T> {
+        outcome.inspect_err(|_| self.stage.set(stage))
+    }
 }
 
 /// Starts a container. Like the next two, it returns only if it fails.
@@ -51,7 +60,7 @@ pub fn container(launch: &Launch, plan: BorrowedFd) -> Result<()> {
     let stage = Home::of(launch.dirs).stage();
     rustix::process::umask(Mode::empty());
     logs::create(launch.start.log.as_ref())?;
-    let mut setting = decide_setting(&plan)?;
+    let mut setting = launch.as_part_of(Stage::Create, decide_setting(&plan))?;
     enter_cgroup(launch, &plan)?;
     program::set_oom_score(plan.oom_score_adj)?;
     join_sandbox(&plan)?;
@@ -132,11 +141,11 @@ fn join_sandbox(plan: &Plan) -> Result<()> {
 /// Every descriptor that it opens on the machine's files is closed when it returns.
 fn build_root(launch: &Launch, plan: &Plan, stage: &Path, setting: &mut Setting) -> Result<Option<Terminal>> {
     let mounting = |bind: &plan::Bind| format!("cannot mount a volume at {}", bind.target);
-    let trees = plan.binds.iter().map(|bind| volumes::take(bind).context(|| mounting(bind)));
+    let trees = plan.binds.iter().map(|bind| take_volume(launch, bind).context(|| mounting(bind)));
     let trees = trees.collect::<Result<Vec<_>>>()?;
     root::leave_the_machines_mounts()?;
     let (root, other_parts) = root::mount_image(plan, stage)?;
-    find_user(&root, plan, setting)?;
+    launch.as_part_of(Stage::Create, find_user(&root, plan, setting))?;
     for (bind, tree) in plan.binds.iter().zip(&trees).filter(|(bind, _)| bind.seed) {
         let copied = root.ensure(bind.target.as_ref(), FileType::Directory).and_then(|from| tree::copy(&from, tree));
         copied.context(|| format!("cannot copy the image's files into its volume at {}", bind.target))?;
@@ -162,6 +171,14 @@ fn build_root(launch: &Launch, plan: &Plan, stage: &Path, setting: &mut Setting)
         parts.try_for_each(mount::make_read_only).context(|| "cannot make the root read-only")?;
     }
     Ok(terminal)
+}
+
+/// A copy of the source's mounts. It is taken in the machine's mount namespace, so it is a peer of the original,
+/// and can pass mounts back to it however private the rest of the container is.
+fn take_volume(launch: &Launch, bind: &plan::Bind) -> Result<OwnedFd> {
+    let source = launch.as_part_of(Stage::Configure, volumes::open_source(bind))?;
+    launch.as_part_of(Stage::Create, volumes::check_propagation(&source, bind))?;
+    Ok(mount::clone_tree(source.as_fd())?)
 }
 
 /// It comes before any other mount, so only the image's own files have a say.

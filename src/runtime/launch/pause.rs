@@ -5,8 +5,10 @@ use std::os::unix::process::CommandExt;
 
 use rustix::mount::MountFlags;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
+use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
 use super::{program, report, root};
+use crate::runtime::Stage;
 use crate::runtime::protocol::{Home, Identity};
 use crate::sys::dirs::Dirs;
 use crate::sys::{Context, Error, Result, mount, process};
@@ -15,7 +17,7 @@ const NOBODY: u32 = 65535;
 
 /// The pod's containers can look into this process, so it starts afresh, with none of the keeper's memory.
 pub fn exec(dirs: &Dirs, socket: BorrowedFd) -> Result<()> {
-    rustix::stdio::dup2_stdin(socket)?;
+    dup2_stdin(socket)?;
     let mut command = std::process::Command::new("/proc/self/exe");
     Err(Error::from(command.arg0("coracle").args(["keeper", "--pause", "--state-dir"]).arg(&dirs.state).exec()))
         .context(|| "cannot run the pause process")
@@ -25,7 +27,7 @@ pub fn exec(dirs: &Dirs, socket: BorrowedFd) -> Result<()> {
 pub fn run_pause(dirs: &Dirs) -> Result<()> {
     let socket = rustix::stdio::stdin();
     if let Err(error) = give_up_everything(dirs, socket) {
-        report::failed(socket, &error);
+        report::failed(socket, Stage::Start, &error);
         return Err(error);
     }
     loop {
@@ -49,5 +51,6 @@ fn give_up_everything(dirs: &Dirs, socket: BorrowedFd) -> Result<()> {
     program::become_user(&identity, 0, 0)?;
     rustix::thread::set_no_new_privs(true)?;
     report::ready(socket, &identity, None)?;
-    Ok(rustix::stdio::dup2_stdin(rustix::stdio::stdout())?)
+    let (ended, _) = rustix::pipe::pipe()?;
+    Ok(dup2_stdout(&ended).and_then(|()| dup2_stderr(&ended)).and_then(|()| dup2_stdin(&ended))?)
 }

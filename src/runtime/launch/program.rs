@@ -7,7 +7,7 @@ use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 
 use miniserde::{Deserialize, Serialize};
-use rustix::fs::{Gid, Mode, OFlags, Uid, fchown};
+use rustix::fs::{FileType, Gid, Mode, OFlags, Stat, Uid, fchown, fstat, makedev};
 use rustix::io::Errno;
 use rustix::process::{DumpableBehavior, fchdir, set_dumpable_behavior};
 use rustix::thread::{self, CapabilitySet, CapabilitySets};
@@ -80,7 +80,7 @@ impl Terminal {
         const DEVPTS_MAGIC: u32 = 0x1cd1;
         let master = root.open_path("/dev/pts/ptmx".as_ref(), OFlags::RDWR | OFlags::NOCTTY | OFlags::NONBLOCK)?;
         let is_devpts = u32::try_from(rustix::fs::fstatfs(&master)?.f_type) == Ok(DEVPTS_MAGIC);
-        if !is_devpts || rustix::fs::fstat(&master)?.st_rdev != rustix::fs::makedev(5, 2) {
+        if !is_devpts || fstat(&master)?.st_rdev != makedev(5, 2) {
             return Err(Error::new("the container's /dev/pts/ptmx is not the terminal multiplexer"));
         }
         use rustix::pty::{OpenptFlags as Flags, ioctl_tiocgptpeer, unlockpt};
@@ -91,7 +91,7 @@ impl Terminal {
     }
 }
 
-/// Standard input, output and error. Without a descriptor, a stream is the null device.
+/// Standard input, output and error. Only input may be left out, unless there is a terminal.
 pub type Stdio<'a> = [Option<BorrowedFd<'a>>; 3];
 
 /// Returns only if it fails.
@@ -133,10 +133,15 @@ fn connect_streams(stdio: Stdio, terminal: Option<Terminal>, uid: u32) -> Result
         rustix::process::ioctl_tiocsctty(slave)?;
     }
     for (number, stream) in stdio.into_iter().enumerate() {
-        // The keeper's own three are the null device.
-        let Some(stream) = slave.or(stream) else { continue };
-        // So that the program can open `/dev/stdout` again.
-        fchown(stream, Some(Uid::from_raw(uid)), None)?;
+        let null;
+        let stream = match slave.or(stream) {
+            // So that the program can open `/dev/stdout` again.
+            Some(stream) => fchown(stream, Some(Uid::from_raw(uid)), None).map(|()| stream)?,
+            None => {
+                null = no_input()?;
+                null.as_fd()
+            }
+        };
         match number {
             0 => dup2_stdin(stream),
             1 => dup2_stdout(stream),
@@ -144,6 +149,16 @@ fn connect_streams(stdio: Stdio, terminal: Option<Terminal>, uid: u32) -> Result
         }?;
     }
     Ok(terminal.map(|terminal| terminal.master))
+}
+
+/// The container's own null device: with the machine's, it could change that one's mode. If it has put something
+/// else there, an empty pipe does as well.
+fn no_input() -> Result<OwnedFd> {
+    let is_null = |stat: Stat| FileType::from_raw_mode(stat.st_mode).is_char_device() && stat.st_rdev == makedev(1, 3);
+    match Root::open("/".as_ref())?.open_path("/dev/null".as_ref(), OFlags::RDWR | OFlags::NONBLOCK | OFlags::NOCTTY) {
+        Ok(null) if fstat(&null).is_ok_and(is_null) => Ok(rustix::io::ioctl_fionbio(&null, false).map(|()| null)?),
+        _ => Ok(rustix::pipe::pipe_with(rustix::pipe::PipeFlags::CLOEXEC)?.0),
+    }
 }
 
 /// The lookup refuses links such as `/proc/self/fd/N`, the only kind that could lead out of the root.

@@ -10,6 +10,7 @@ use miniserde::{Deserialize, Serialize};
 use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
 
 use crate::runtime::protocol::{Identity, decode, encode};
+use crate::runtime::{Stage, StartFailure};
 use crate::sys::{Context, Error, Result, passing};
 
 const MAX_BYTES: usize = 16 << 10;
@@ -19,6 +20,7 @@ const MAX_ERROR_CHARS: usize = 2000;
 #[derive(Serialize, Deserialize)]
 struct Message {
     error: Option<String>,
+    stage: Stage,
     identity: Identity,
 }
 
@@ -31,7 +33,7 @@ pub fn pair() -> Result<(OwnedFd, OwnedFd)> {
 
 /// Hands over the master side of the terminal, if there is one, and waits for `proceed`.
 pub fn ready(socket: BorrowedFd, identity: &Identity, terminal: Option<OwnedFd>) -> Result<()> {
-    let message = encode(&Message { error: None, identity: identity.clone() });
+    let message = encode(&Message { error: None, stage: Stage::Start, identity: identity.clone() });
     passing::send(socket, &message, terminal.as_ref().map(AsFd::as_fd).as_slice()).context(|| "cannot report")?;
     match rustix::io::read(socket, &mut [0u8; 1])? {
         0 => Err(Error::new("the keeper has gone")),
@@ -39,14 +41,14 @@ pub fn ready(socket: BorrowedFd, identity: &Identity, terminal: Option<OwnedFd>)
     }
 }
 
-pub fn failed(socket: BorrowedFd, error: &Error) {
+pub fn failed(socket: BorrowedFd, stage: Stage, error: &Error) {
     let error = Some(error.to_string().chars().take(MAX_ERROR_CHARS).collect());
-    let _ = passing::send(socket, &encode(&Message { error, identity: Default::default() }), &[]);
+    let _ = passing::send(socket, &encode(&Message { error, stage, identity: Default::default() }), &[]);
 }
 
 pub enum Progress {
     Ready(Identity, Option<OwnedFd>),
-    Failed(Error),
+    Failed(StartFailure),
     /// The launcher has become the program, or has died.
     Closed,
 }
@@ -60,9 +62,11 @@ pub fn progress(socket: BorrowedFd) -> Option<Progress> {
         Ok(length) => length,
     };
     Some(match decode(buffer.get(..length)?) {
-        Ok(Message { error: None, identity }) => Progress::Ready(identity, fds.pop()),
-        Ok(Message { error: Some(cause), .. }) => Progress::Failed(Error::new(cause)),
-        Err(error) => Progress::Failed(error),
+        Ok(Message { error: None, identity, .. }) => Progress::Ready(identity, fds.pop()),
+        Ok(Message { error: Some(cause), stage, .. }) => {
+            Progress::Failed(StartFailure { stage, error: Error::new(cause) })
+        }
+        Err(error) => Progress::Failed(error.into()),
     })
 }
 

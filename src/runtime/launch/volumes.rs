@@ -20,18 +20,12 @@ const PROC_MAGIC: u32 = 0x9fa0;
 /// Files that tools such as lxcfs replace, and that no runtime trusts.
 const REPLACEABLE_IN_PROC: &str = "cpuinfo diskstats meminfo stat swaps uptime loadavg slabinfo";
 
-/// A copy of the source's mounts. It is taken in the machine's mount namespace, so it is a peer of the original,
-/// and can pass mounts back to it however private the rest of the container is.
-pub fn take(bind: &Bind) -> Result<OwnedFd> {
+pub fn open_source(bind: &Bind) -> Result<OwnedFd> {
     let source = Path::new(&bind.source);
-    let source = match bind.sub_path.as_str() {
-        "" => rustix::fs::open(source, HANDLE, Mode::empty()).cannot("open", source)?,
-        below => open_sub_path(source, below.as_ref()).context(|| format!("subPath {below:?}"))?,
-    };
-    if bind.propagation != Propagation::None {
-        check_propagation(&source, bind)?;
+    match bind.sub_path.as_str() {
+        "" => rustix::fs::open(source, HANDLE, Mode::empty()).cannot("open", source),
+        below => open_sub_path(source, below.as_ref()).context(|| format!("failed to prepare subPath {below:?}")),
     }
-    Ok(mount::clone_tree(source.as_fd())?)
 }
 
 /// Links may be followed as long as they stay in the volume. Missing directories get the volume's own mode.
@@ -61,7 +55,10 @@ fn open_sub_path(volume: &Path, below: &Path) -> Result<OwnedFd> {
     Ok(reached)
 }
 
-fn check_propagation(source: &OwnedFd, bind: &Bind) -> Result<()> {
+pub fn check_propagation(source: &OwnedFd, bind: &Bind) -> Result<()> {
+    if bind.propagation == Propagation::None {
+        return Ok(());
+    }
     let id = statx(source, c"", AtFlags::EMPTY_PATH, StatxFlags::MNT_ID)?.stx_mnt_id;
     match mount::table()?.into_iter().find(|entry| entry.id == id) {
         Some(on) if !(on.shared || (on.slave && bind.propagation == Propagation::HostToContainer)) => {
@@ -73,7 +70,7 @@ fn check_propagation(source: &OwnedFd, bind: &Bind) -> Result<()> {
     }
 }
 
-/// Mounts what `take` gave.
+/// Mounts a copy of the source.
 pub fn place(root: &Root, bind: &Bind, tree: &OwnedFd) -> Result<()> {
     let is_dir = FileType::from_raw_mode(fstat(tree)?.st_mode).is_dir();
     let target = root.ensure(bind.target.as_ref(), if is_dir { FileType::Directory } else { FileType::RegularFile })?;
