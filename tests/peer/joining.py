@@ -16,6 +16,10 @@ def conditions(item: Doc) -> dict[str, str]:
     return {condition["type"]: condition["status"] for condition in item["status"].get("conditions", [])}
 
 
+def items(peer: Peer, kind: str) -> list[Doc]:
+    return list((peer.get(kind) or {}).get("items", []))
+
+
 def ready(peer: Peer, name: str) -> Any:
     """The pod or node, such as `pod/web`, once it is Ready."""
     return wait_for(f"{name} to be Ready", lambda: (it := peer.get(name)) and conditions(it)["Ready"] == "True" and it)

@@ -145,7 +145,7 @@ class Peer:
             lab("apiserver", "start")
             self.kubectl("delete", "namespace", self.namespace, "--wait=false")
             self.kubectl("delete", "nodes", "--all")
-            self.kubectl("delete", "pods", "--all", "--all-namespaces", "--force", "--wait=false")
+            run("kubectl", "delete", "pods", "--all", "--all-namespaces", "--force", "--wait=false")
         shutil.rmtree(self.tmp)
 
 

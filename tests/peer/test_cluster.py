@@ -6,7 +6,7 @@ import os
 import re
 from typing import Any
 
-from joining import await_renewal, conditions, lease, ready, running, static_pod, write_manifest
+from joining import await_renewal, conditions, items, lease, ready, running, static_pod, write_manifest
 from support import DEADLINE, NODE_IP, PKI, Peer, pod_manifest, run, wait_for
 
 POLITE = "trap 'exit 0' TERM; sleep 1000 & wait"
@@ -101,8 +101,8 @@ def test_a_deployment_runs_rolls_scales_and_drains(peer: Peer) -> None:
 
     def settled(count: int) -> set[str]:
         peer.kubectl("rollout", "status", "deployment/web", f"--timeout={DEADLINE}s")
-        wait_for(f"{count} pods", lambda: len(peer.get("pods")["items"]) == count)
-        names = {pod["metadata"]["name"] for pod in peer.get("pods")["items"]}
+        wait_for(f"{count} pods", lambda: len(items(peer, "pods")) == count)
+        names = {pod["metadata"]["name"] for pod in items(peer, "pods")}
         wait_for("the node to run just those", lambda: running(node).keys() == names)
         return names
 
@@ -157,7 +157,7 @@ def test_a_pod_gets_its_token_and_its_events_are_merged(peer: Peer) -> None:
     peer.apply(manifest)
 
     def counts(reason: str) -> list[int]:
-        return [event["count"] for event in peer.get("events")["items"] if event["reason"] == reason]
+        return [event["count"] for event in items(peer, "events") if event["reason"] == reason]
 
     wait_for("a repeated event", lambda: counts("Unhealthy")[0] >= 3)
     assert len(counts("Unhealthy")) == 1 and counts("Started") == [1]

@@ -5,7 +5,7 @@ import secrets
 import stat
 from pathlib import Path
 
-from joining import Relay, await_renewal, kubeconfig, ready, running, static_pod, write_manifest
+from joining import Relay, await_renewal, items, kubeconfig, ready, running, static_pod, write_manifest
 from support import NODE_IP, PKI, Doc, Node, Peer, run, wait_for
 
 # With no allocation, these nodes also show that the configured subnet is used.
@@ -30,7 +30,7 @@ class BootstrapToken:
 
 
 def requesters(peer: Peer) -> list[str]:
-    return [request["spec"]["username"] for request in (peer.get("csr") or {}).get("items", [])]
+    return [request["spec"]["username"] for request in items(peer, "csr")]
 
 
 def has_expired(pem: Path) -> bool:

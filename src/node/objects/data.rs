@@ -3,10 +3,7 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use base64::Engine;
-use base64::engine::general_purpose::STANDARD;
-
-use crate::model::Object;
+use crate::model::{Object, decode_base64};
 use crate::sys::{Error, Result};
 
 #[derive(Default, PartialEq, Eq)]
@@ -31,11 +28,9 @@ impl Data {
         };
         for field in [encoded, plain] {
             for (key, text) in value[field].as_object().into_iter().flatten() {
-                let mut bytes = text.as_str().unwrap_or_default().as_bytes().to_vec();
-                if field == encoded {
-                    bytes.retain(|byte| !matches!(byte, b'\r' | b'\n'));
-                    bytes = STANDARD.decode(bytes).map_err(|_| Error::new(format!("{field}[{key}] is not base64")))?;
-                }
+                let text = text.as_str().unwrap_or_default();
+                let bytes = if field == encoded { decode_base64(text) } else { Some(text.into()) };
+                let bytes = bytes.ok_or_else(|| Error::new(format!("{field}[{key}] is not base64")))?;
                 if field == "binaryData" {
                     data.binary_keys.push(key.clone());
                 }

@@ -34,7 +34,8 @@ pub fn profile<'a>(value: &'a Value, machine: &Machine) -> Result<Profile<'a>> {
     if let Some(odd) = listed.iter().find(|name| !name.starts_with("SCMP_ARCH_")) {
         return Err(Error::new(format!("{odd:?} is not an architecture")));
     }
-    let mut profile = Profile { default, abis: [0, 1].map(|at| at == native || listed.contains(&abis[at].name)), rules: Vec::new() };
+    let mut profile =
+        Profile { default, abis: [0, 1].map(|at| at == native || listed.contains(&abis[at].name)), rules: Vec::new() };
     for (at, entry) in list(value, "syscalls")?.iter().enumerate() {
         add_rules(&mut profile, entry, machine).context(|| format!("syscalls[{at}]"))?;
     }
@@ -57,7 +58,11 @@ fn add_rules<'a>(profile: &mut Profile<'a>, entry: &'a Value, machine: &Machine)
     let all_of = arguments.count_ones() as usize == conditions.len();
     let alternatives: Vec<&[Condition]> = if all_of { vec![&conditions] } else { conditions.chunks(1).collect() };
     for name in names {
-        profile.rules.extend(alternatives.iter().map(|conditions| Rule { name, conditions: conditions.to_vec(), action }));
+        profile.rules.extend(alternatives.iter().map(|conditions| Rule {
+            name,
+            conditions: conditions.to_vec(),
+            action,
+        }));
         if profile.rules.len() > MAX_RULES {
             return Err(Error::new(format!("the profile has more than {MAX_RULES} rules")));
         }
@@ -82,7 +87,8 @@ fn facts(filter: &Value, machine: &Machine, includes: bool) -> Result<Vec<bool>>
     }
     if !filter["minKernel"].is_null() {
         let wanted = filter["minKernel"].as_str().and_then(version);
-        facts.push(version(machine.kernel) >= Some(wanted.ok_or_else(|| Error::new("minKernel must be like \"4.8\""))?));
+        facts
+            .push(version(machine.kernel) >= Some(wanted.ok_or_else(|| Error::new("minKernel must be like \"4.8\""))?));
     }
     Ok(facts)
 }
@@ -104,15 +110,17 @@ fn action(object: &Value, field: &str, errno_field: &str) -> Result<Action> {
         Some("KILL" | "KILL_THREAD") => libc::SECCOMP_RET_KILL_THREAD,
         Some("KILL_PROCESS") => libc::SECCOMP_RET_KILL_PROCESS,
         _ => {
-            return Err(Error::new(format!("{field} {} is not supported", object[field]))
-                .remedy("Use SCMP_ACT_ and one of ALLOW, LOG, ERRNO, TRACE, TRAP, KILL, KILL_THREAD or KILL_PROCESS."));
+            return Err(Error::new(format!("{field} {} is not supported", object[field])).remedy(
+                "Use SCMP_ACT_ and one of ALLOW, LOG, ERRNO, TRACE, TRAP, KILL, KILL_THREAD or KILL_PROCESS.",
+            ));
         }
     })
 }
 
 fn condition(argument: &Value) -> Result<Condition> {
     check_fields(argument, "index value valueTwo op")?;
-    let index = number(argument, "index", MAX_CONDITIONS as u64 - 1)?.and_then(|index| index.try_into().ok()).unwrap_or(0);
+    let index =
+        number(argument, "index", MAX_CONDITIONS as u64 - 1)?.and_then(|index| index.try_into().ok()).unwrap_or(0);
     let (mut mask, mut value) = (u64::MAX, number(argument, "value", u64::MAX)?.unwrap_or(0));
     let comparison = match argument["op"].as_str().and_then(|name| name.strip_prefix("SCMP_CMP_")) {
         Some("EQ") => Comparison::Equal,
@@ -138,7 +146,9 @@ fn check_fields(object: &Value, known: &str) -> Result<()> {
     let fields = object.as_object().ok_or_else(|| Error::new("expected a JSON object"))?;
     let is_note = |field: &str| field == "comment" || field.starts_with(['_', '$']);
     match fields.keys().find(|field| !is_note(field) && !known.split(' ').any(|known| known == *field)) {
-        Some(field) => Err(Error::new(format!("unknown field {field:?}")).remedy(format!("The fields here are: {known}."))),
+        Some(field) => {
+            Err(Error::new(format!("unknown field {field:?}")).remedy(format!("The fields here are: {known}.")))
+        }
         None => Ok(()),
     }
 }

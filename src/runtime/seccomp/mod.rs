@@ -73,7 +73,9 @@ pub fn compile(profile: &Seccomp, capabilities: u64) -> Result<Option<Vec<libc::
 fn compile_file(path: &Path, capabilities: CapabilitySet) -> Result<Vec<libc::sock_filter>> {
     // Opening a FIFO would wait for ever.
     if !path.is_file() {
-        return Err(Error::new("there is no such file").remedy("Put the profile on this node, or correct localhostProfile."));
+        return Err(
+            Error::new("there is no such file").remedy("Put the profile on this node, or correct localhostProfile.")
+        );
     }
     let value = serde_json::from_slice(&files::read_limited(&mut std::fs::File::open(path)?, MAX_PROFILE_BYTES)?)?;
     let uname = rustix::system::uname();

@@ -33,7 +33,10 @@ const MULTIPLEXED: [(&str, &str); 2] = [
         "- socket bind connect listen accept getsockname getpeername socketpair send recv sendto recvfrom shutdown \
          setsockopt getsockopt sendmsg recvmsg accept4 recvmmsg sendmmsg",
     ),
-    ("ipc", "- semop semget semctl semtimedop - - - - - - msgsnd msgrcv msgget msgctl - - - - - - shmat shmdt shmget shmctl"),
+    (
+        "ipc",
+        "- semop semget semctl semtimedop - - - - - - msgsnd msgrcv msgget msgctl - - - - - - shmat shmdt shmget shmctl",
+    ),
 ];
 
 type Code = Vec<sock_filter>;
@@ -58,8 +61,11 @@ pub fn build(profile: &Profile, family: Family) -> Result<Code> {
     }
     code.push(statement(RETURN, libc::SECCOMP_RET_KILL_PROCESS));
     if code.len() > MAX_INSTRUCTIONS {
-        return Err(Error::new(format!("it needs {} instructions, and the kernel allows {MAX_INSTRUCTIONS}", code.len()))
-            .remedy("Use fewer argument comparisons."));
+        return Err(Error::new(format!(
+            "it needs {} instructions, and the kernel allows {MAX_INSTRUCTIONS}",
+            code.len()
+        ))
+        .remedy("Use fewer argument comparisons."));
     }
     Ok(code)
 }
@@ -102,7 +108,10 @@ fn ranges<'a>(profile: &'a Profile, extra: &'a [Rule], abi: &Abi, names: &[&str]
     for rules in numbered.chunk_by(|one, other| one.0 == other.0) {
         let number = rules[0].0;
         add(one_call(number, rules, profile.default));
-        add(plain(number + 1, if newest.is_some_and(|newest| number >= newest) { NO_SUCH_CALL } else { profile.default }));
+        add(plain(
+            number + 1,
+            if newest.is_some_and(|newest| number >= newest) { NO_SUCH_CALL } else { profile.default },
+        ));
     }
     if abi.audit == AUDIT_X86_64 {
         add(plain(X32_BIT, NO_SUCH_CALL));

@@ -203,7 +203,8 @@ fn comparisons_agree_with_arithmetic() {
         ("MASKED_EQ", |argument, mask, value| argument & mask == value & mask),
     ];
     let mut random = fastrand::Rng::with_seed(1);
-    let edgy = |random: &mut fastrand::Rng| (0..2).fold(0, |sum, _| sum << 32 | [0, 1, 2, 0xffff_ffff][random.usize(..4)]);
+    let edgy =
+        |random: &mut fastrand::Rng| (0..2).fold(0, |sum, _| sum << 32 | [0, 1, 2, 0xffff_ffff][random.usize(..4)]);
     let names: Vec<_> = X86.names.split(' ').step_by(5).collect();
     for _ in 0..10 {
         // So many rules also need long jumps.
@@ -220,11 +221,18 @@ fn comparisons_agree_with_arithmetic() {
             json!({"names": [name], "action": "SCMP_ACT_TRAP", "args": args.collect::<Value>()})
         };
         let filter = Filter::with(rules.iter().map(as_json).collect());
-        for (name, conditions) in rules.iter().filter(|(name, _)| !["ipc", "socketcall"].contains(name)).cycle().take(900) {
+        for (name, conditions) in
+            rules.iter().filter(|(name, _)| !["ipc", "socketcall"].contains(name)).cycle().take(900)
+        {
             let arguments = [(); 6].map(|()| edgy(&mut random));
             for (verdict, width) in filter.on(name, &arguments).into_iter().zip([u64::MAX, 0xffff_ffff]) {
-                let all = conditions.iter().all(|&(at, (_, holds), one, two)| holds(arguments[at] & width, one & width, two & width));
-                assert!(verdict.is_none_or(|verdict| verdict == if all { TRAP } else { ALLOW }), "{name} {arguments:x?}");
+                let all = conditions
+                    .iter()
+                    .all(|&(at, (_, holds), one, two)| holds(arguments[at] & width, one & width, two & width));
+                assert!(
+                    verdict.is_none_or(|verdict| verdict == if all { TRAP } else { ALLOW }),
+                    "{name} {arguments:x?}"
+                );
             }
         }
     }
@@ -237,7 +245,8 @@ fn a_bad_profile_is_refused_by_name_and_cause() {
     let error = || compile(&Seccomp::File(path.clone()), 0).err().unwrap().to_string();
     assert!(error().starts_with(&format!("cannot load the seccomp profile {}: there is no such file", path.display())));
     let rule = |rule: Value| json!({"defaultAction": "SCMP_ACT_ALLOW", "syscalls": [rule]}).to_string();
-    let trap = |names: Vec<&str>, args: Vec<Value>| rule(json!({"names": names, "action": "SCMP_ACT_TRAP", "args": args}));
+    let trap =
+        |names: Vec<&str>, args: Vec<Value>| rule(json!({"names": names, "action": "SCMP_ACT_TRAP", "args": args}));
     let equal = |index: u8| json!({"index": index, "op": "SCMP_CMP_EQ"});
     for (text, want) in [
         ("{".into(), "EOF while parsing"),
@@ -247,9 +256,15 @@ fn a_bad_profile_is_refused_by_name_and_cause() {
         ("{}".into(), "defaultAction null is not supported"),
         (r#"{"defaultAction": "SCMP_ACT_ALLOW", "syscals": []}"#.into(), "unknown field \"syscals\""),
         (r#"{"defaultAction": "SCMP_ACT_ALLOW", "architectures": ["x86"]}"#.into(), "not an architecture"),
-        (rule(json!({"names": ["read"], "action": "SCMP_ACT_NOTIFY"})), "syscalls[0]: action \"SCMP_ACT_NOTIFY\" is not"),
+        (
+            rule(json!({"names": ["read"], "action": "SCMP_ACT_NOTIFY"})),
+            "syscalls[0]: action \"SCMP_ACT_NOTIFY\" is not",
+        ),
         (rule(json!({"names": "read", "action": "SCMP_ACT_TRAP"})), "names must be a list"),
-        (rule(json!({"action": "SCMP_ACT_ERRNO", "errnoRet": 65536})), "errnoRet must be a whole number from 0 to 4095"),
+        (
+            rule(json!({"action": "SCMP_ACT_ERRNO", "errnoRet": 65536})),
+            "errnoRet must be a whole number from 0 to 4095",
+        ),
         (trap(vec!["read"], vec![equal(6)]), "index must be"),
         (trap(vec!["read"], vec![json!({"op": "=="})]), "is not a comparison"),
         (trap(vec!["read"], vec![equal(0); 2000]), "the kernel allows 4096"),
