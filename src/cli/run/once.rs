@@ -20,6 +20,9 @@ use crate::sys::pool::Pool;
 use crate::sys::task::{Task, block_on, spawn};
 use crate::sys::{Context, Error, Result, mount, random_u64};
 
+const OVERLAYFS_MAGIC: u32 = 0x794c_7630;
+const MAX_LINE_BYTES: usize = 64 << 10;
+
 /// A reader that stops reading must not stop the node.
 static OUTPUT: Pool = Pool::new("output", 1);
 
@@ -45,13 +48,11 @@ fn make_scratch() -> Result<PathBuf> {
     let scratch = parent.join(format!("coracle-once-{:016x}", random_u64()));
     std::fs::DirBuilder::new().mode(0o700).create(&scratch).cannot("create", &scratch)?;
     // Inside a container the disk is an overlay, which cannot hold another overlay's writable layer.
-    if rustix::fs::statfs(&scratch).is_ok_and(|disk| disk.f_type == OVERLAYFS_MAGIC) {
+    if mount::magic(&scratch) == Some(OVERLAYFS_MAGIC) {
         mount::tmpfs(&scratch, 0o700, None).inspect_err(|_| drop(std::fs::remove_dir(&scratch)))?;
     }
     Ok(scratch)
 }
-
-const OVERLAYFS_MAGIC: rustix::fs::FsWord = 0x794c_7630;
 
 fn run_in_state_dir(mut options: Options, signals: Signals) -> Result<ExitCode> {
     let home = lock(&options)?;
@@ -163,22 +164,31 @@ async fn print_log(node: Rc<Node>, run: ContainerView, label: String) {
     };
     let copy = async {
         let options = LogOptions { follow: true, ..LogOptions::default() };
-        let (mut reader, mut at_line_start) = (Reader::open(&run.log, options, Box::pin(finished)).await?, true);
+        let (mut reader, mut unprinted) = (Reader::open(&run.log, options, Box::pin(finished)).await?, Vec::new());
         while let Some(chunk) = reader.next().await? {
-            let mut text = Vec::with_capacity(chunk.len());
-            for line in chunk.split_inclusive(|byte| *byte == b'\n') {
-                text.extend_from_slice(if at_line_start { label.as_bytes() } else { b"" });
-                text.extend_from_slice(line);
-                at_line_start = line.ends_with(b"\n");
-            }
-            write_out(text).await?;
+            unprinted.extend(chunk);
+            // Labelled lines go out whole, so that two containers never share one.
+            let waits = !label.is_empty() && unprinted.len() < MAX_LINE_BYTES;
+            let whole = unprinted.iter().rposition(|byte| *byte == b'\n').map(|at| at + 1);
+            let ready = whole.filter(|_| !label.is_empty()).unwrap_or(if waits { 0 } else { unprinted.len() });
+            write_out(labelled(&label, unprinted.drain(..ready).as_slice())).await?;
         }
-        if at_line_start || label.is_empty() { Ok(()) } else { write_out(b"\n".to_vec()).await }
+        write_out(labelled(&label, &unprinted)).await
     };
     match copy.await {
         Err(error) if error.errno() != Some(rustix::io::Errno::PIPE) => log::warn!("cannot print a log: {error}"),
         _ => {}
     }
+}
+
+fn labelled(label: &str, text: &[u8]) -> Vec<u8> {
+    let mut out = Vec::with_capacity(text.len());
+    for line in text.split_inclusive(|byte| *byte == b'\n') {
+        out.extend_from_slice(label.as_bytes());
+        out.extend_from_slice(line);
+        out.extend((!label.is_empty() && !line.ends_with(b"\n")).then_some(b'\n'));
+    }
+    out
 }
 
 async fn write_out(bytes: Vec<u8>) -> Result<()> {
