@@ -71,31 +71,17 @@ fn overhead(pod: &Pod, resource: &str) -> i64 {
 
 fn total(pod: &Pod, resource: &str, side: fn(&ResourceRequirements) -> &ResourceList) -> i64 {
     let own = amount(side(&pod.spec.resources), resource);
-    own.unwrap_or_else(|| containers_peak(pod, resource, side)).saturating_add(overhead(pod, resource))
-}
-
-/// An init container runs beside the sidecars that come before it, and the ordinary ones beside them all.
-pub fn containers_peak(pod: &Pod, resource: &str, side: fn(&ResourceRequirements) -> &ResourceList) -> i64 {
-    let (mut running, mut peak) = (0i64, 0);
-    for (containers, all_stay) in [(&pod.spec.init_containers, false), (&pod.spec.containers, true)] {
-        for container in containers {
-            let with_it = running.saturating_add(amount(side(&container.resources), resource).unwrap_or(0));
-            peak = peak.max(with_it);
-            if all_stay || container.is_sidecar() {
-                running = with_it;
-            }
-        }
-    }
-    peak
+    let needed = own.or_else(|| amount(&pod.spec.container_totals(side), resource));
+    needed.unwrap_or(0).saturating_add(overhead(pod, resource))
 }
 
 /// Checks each resource that `allocatable` names, the usual four first. `others` are the node's unfinished pods.
 pub fn fits_resources(pod: &Pod, others: &[&Pod], allocatable: &Amounts) -> Result<(), Misfit> {
     for resource in [PODS, CPU, MEMORY, STORAGE].into_iter().chain(allocatable.keys().map(String::as_str)) {
         let asks = |pod: &Pod| if resource == PODS { 1 } else { request(pod, resource) };
-        let (requested, Some(&capacity)) = (asks(pod), allocatable.get(resource)) else { continue };
+        let (requested @ 1.., Some(&capacity)) = (asks(pod), allocatable.get(resource)) else { continue };
         let used = others.iter().fold(0i64, |sum, other| sum.saturating_add(asks(other)));
-        if requested > 0 && requested > capacity.saturating_sub(used) {
+        if requested > capacity.saturating_sub(used) {
             return Err(Misfit::OutOf { resource: resource.into(), requested, used, capacity });
         }
     }

@@ -140,6 +140,27 @@ fn a_host_path_is_checked_shared_and_left_behind() {
 }
 
 #[test]
+fn mounts_nest_in_generated_volumes_but_never_write_to_a_read_only_host_path() {
+    let node = TestNode::started();
+    write_object(&node, "ConfigMap", "settings", json!({"word": "ahoy\n"}));
+    let spec = |outer: &str| {
+        let mounts = json!([
+            {"name": outer, "mountPath": "/outer", "readOnly": true},
+            {"name": "conf", "mountPath": "/outer/file", "subPath": "word"},
+            {"name": "conf", "mountPath": "/outer/deep/dir"},
+        ]);
+        json!({
+            "volumes": [{"name": "conf", "configMap": {"name": "settings"}}, {"name": "host", "hostPath": {"path": node.files()}}],
+            "containers": [{"sh": "cat /outer/file /outer/deep/dir/word", "volumeMounts": mounts}],
+        })
+    };
+    assert_eq!(node.run_pod("generated", spec("conf")), "ahoy\nahoy\n");
+    node.add_pod("host", spec("host"));
+    node.wait_for_event("Failed", "Read-only file system");
+    assert_eq!(fs::read_dir(node.files()).unwrap().count(), 0);
+}
+
+#[test]
 fn an_images_volumes_are_seeded_and_writable_unless_a_mount_covers_them() {
     let node = TestNode::started();
     let files = Layer::new()

@@ -1,20 +1,18 @@
 //! Gathers everything that one run of a container needs.
 
-use std::fs::{self, DirBuilder, Permissions};
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use super::admission::check_host_image;
 use super::env::{self, Inputs, Variables};
 use super::sources::Fetched;
-use super::{Refusal, hosts, resources, security, termination};
+use super::{Refusal, hosts, mounts, resources, security};
 use crate::image::Image;
-use crate::model::{Container, MountPropagation, RecursiveReadOnly};
+use crate::model::Container;
 use crate::node::volumes::Volumes;
 use crate::node::{PodContext, support};
-use crate::runtime::{ContainerSpec, LogSpec, Mount, Pid, Propagation, Sandbox};
+use crate::runtime::{ContainerSpec, LogSpec, Pid, Sandbox};
 use crate::sys::pool::DISK;
-use crate::sys::{Context, Error, Result, files};
+use crate::sys::{Error, Result};
 
 pub async fn container(
     ctx: &PodContext,
@@ -34,7 +32,7 @@ pub async fn container(
     let user = security::user(pod, container, &image.config.user, &volumes.groups()).map_err(misconfigured)?;
     let profiles = ctx.dirs.state.join("seccomp");
     let security = security::privileges(pod, container, settings.seccomp_default, &profiles).map_err(misconfigured)?;
-    let mut mounts = volume_mounts(container, volumes, &variables).map_err(misconfigured)?;
+    let mut mounts = mounts::of_volumes(container, volumes, &variables).map_err(misconfigured)?;
     let args = variables.command_line(container, &image.config).map_err(misconfigured)?;
     if args.is_empty() {
         return Err(failed(Error::new("no command specified").remedy("Give the container a command.")));
@@ -42,40 +40,15 @@ pub async fn container(
     let pid = pid_namespace(ctx, container).map_err(failed)?;
     let hostname = hosts::kernel_name(pod, &settings.cluster_domain).map_err(misconfigured)?;
 
-    let mut new_dirs = volumes.made_on_demand(container);
     let read_only_root = container.security_context.as_ref().is_some_and(|own| own.read_only_root_filesystem);
-    let mut offer = |mount: Mount| {
-        let free = !mount.target.is_empty() && mounts.iter().all(|taken| !same_place(&taken.target, &mount.target));
-        free.then(|| mounts.push(mount)).is_some()
-    };
-    for name in hosts::FILES {
-        let (source, read_only) = (hosts::dir(ctx).join(name), read_only_root && name != "hosts");
-        offer(Mount { source, target: format!("/etc/{name}"), read_only, ..Mount::default() });
-    }
-    let (message_file, target) = (dir.join(termination::FILE), container.termination_message_path.clone());
-    offer(Mount { source: message_file.clone(), target, ..Mount::default() });
-    for (index, target) in image.config.volumes.iter().filter(|target| !same_place(target, "/")).enumerate() {
-        let source = dir.join(format!("volume-{index}"));
-        if offer(Mount { source: source.clone(), target: target.clone(), seed: true, ..Mount::default() }) {
-            new_dirs.push(source);
-        }
-    }
-    let scratch = dir.join("root");
+    mounts::add_defaults(&mut mounts, ctx, container, image, &dir, read_only_root);
+    let (scratch, on_demand) = (dir.join("root"), volumes.made_on_demand(container));
+    let own = [ctx.run_dir.clone(), ctx.state_dir.clone()];
     let made = DISK.run(move || {
-        files::create_dir(&dir)?;
-        for path in new_dirs.iter().filter(|path| !path.exists()) {
-            DirBuilder::new().recursive(true).mode(0o755).create(path).cannot("create", path)?;
-        }
-        // The container may run as anyone.
-        let open_to_all = |file: fs::File| file.set_permissions(Permissions::from_mode(0o666));
-        fs::File::options()
-            .append(true)
-            .create(true)
-            .open(&message_file)
-            .and_then(open_to_all)
-            .cannot("create", &message_file)
+        mounts::make_sources(&mounts, &dir, &on_demand)?;
+        mounts::make_nested_targets(&mounts, &own).map(|()| mounts)
     });
-    made.await.map_err(failed)?;
+    let mounts = made.await.map_err(failed)?;
 
     let working_dir = [&container.working_dir, &image.config.working_dir].into_iter().find(|dir| !dir.is_empty());
     Ok(ContainerSpec {
@@ -120,40 +93,6 @@ async fn variables(ctx: &PodContext, container: &Container) -> Result<Variables>
     let services = &ctx.objects.services(&ctx.pod).await?;
     let fetched = &Fetched::fetch(ctx, &env::sources(container)).await;
     Variables::resolve(&Inputs { pod: &ctx.pod, container, facts: &ctx.facts, pod_ip: ctx.pod_ip, fetched, services })
-}
-
-fn same_place(a: &str, b: &str) -> bool {
-    Path::new("/").join(a) == Path::new("/").join(b)
-}
-
-fn volume_mounts(container: &Container, volumes: &Volumes, variables: &Variables) -> Result<Vec<Mount>> {
-    let mut mounts = Vec::new();
-    for mount in &container.volume_mounts {
-        let (source, read_only) = volumes.source(&mount.name).ok_or_else(|| {
-            Error::new(format!("cannot find volume {:?} to mount into container {:?}", mount.name, container.name))
-        })?;
-        let sub_path = match mount.sub_path_expr.as_str() {
-            "" => mount.sub_path.clone(),
-            expression => variables.expand_path(expression)?,
-        };
-        if !security::descends(sub_path.as_ref()) {
-            return Err(Error::new(format!("subPath {sub_path:?} must be a relative path and must not contain '..'")));
-        }
-        mounts.push(Mount {
-            source: source.into(),
-            sub_path,
-            target: format!("/{}", mount.mount_path.trim_start_matches('/')),
-            read_only: read_only || mount.read_only,
-            recursive_read_only: mount.read_only && mount.recursive_read_only != RecursiveReadOnly::Disabled,
-            propagation: match mount.mount_propagation {
-                MountPropagation::None => Propagation::None,
-                MountPropagation::HostToContainer => Propagation::HostToContainer,
-                MountPropagation::Bidirectional => Propagation::Bidirectional,
-            },
-            seed: false,
-        });
-    }
-    Ok(mounts)
 }
 
 fn pid_namespace(ctx: &PodContext, container: &Container) -> Result<Pid> {

@@ -7,6 +7,7 @@ pub mod downward;
 mod env;
 pub mod expand;
 mod hosts;
+mod mounts;
 mod resources;
 mod security;
 pub mod sources;

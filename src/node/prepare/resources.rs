@@ -111,7 +111,7 @@ pub fn oom_score(pod: &Pod, container: &Container, machine_bytes: i64) -> i32 {
         bytes = bytes.max(pod.spec.containers.iter().map(request).min().unwrap_or(0));
     }
     // What the pod requests beyond its containers is shared out evenly.
-    let claimed = placement::containers_peak(pod, MEMORY, |resources| &resources.requests);
+    let claimed = amount(&pod.spec.container_totals(|resources| &resources.requests), MEMORY).unwrap_or(0);
     let spare = amount(&pod.spec.resources.requests, MEMORY).map_or(0, |own| (own - claimed).max(0));
     bytes = bytes.saturating_add(spare / i64::try_from(sized_containers(pod).count()).unwrap_or(1).max(1));
     let share = i32::try_from(bytes.saturating_mul(1000) / machine_bytes.max(1)).unwrap_or(1000);
