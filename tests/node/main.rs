@@ -10,4 +10,7 @@ mod environment;
 mod frame;
 mod lifecycle;
 mod once;
+mod runtime;
+mod runtime_cgroups;
+mod runtime_keeper;
 mod volumes;
