@@ -54,13 +54,25 @@ fn split_at_line<'a>(text: &'a str, error: &ScanError) -> Option<(&'a str, &'a s
     text.split_at_checked(text.split_inclusive('\n').take(error.marker().line().saturating_sub(1)).map(str::len).sum())
 }
 
-/// Adds spaces where they cannot change the meaning. Lines keep their numbers.
+/// Respells the text at an error, where that cannot change its meaning. Lines keep their numbers.
 fn mend(text: &str, error: &ScanError) -> Option<String> {
     let (before, line) = split_at_line(text, error)?;
     let (lead, rest) = line.split_at_checked(line.char_indices().nth(error.marker().col())?.0)?;
     match error.info() {
         // Both arise only inside brackets or braces.
         "invalid indentation" | "invalid indentation in flow construct" => Some([before, PADDING, line].concat()),
+        "tab cannot be used as indentation" => Some([before, PADDING, line].concat()),
+        "tabs disallowed within this context (block indentation)" if ends_inside_brackets(before) => {
+            Some([before, PADDING, line].concat())
+        }
+        "plain scalar cannot start with '-' followed by ,[]{}" => {
+            Some([before, lead, "'-'", rest.strip_prefix('-')?].concat())
+        }
+        "while parsing a quoted scalar, found unknown escape character" => {
+            let (quoted, after) = rest.split_at_checked(closing_quote(rest)?)?;
+            let pieces = Vec::from_iter(quoted.split(r"\\").map(|piece| piece.replace(r"\'", "'")));
+            Some([before, lead, &pieces.join(r"\\"), after].concat()).filter(|mended| mended != text)
+        }
         "invalid indentation in quoted scalar" => {
             let (quoted, after) = rest.split_at_checked(closing_quote(rest)?)?;
             Some([before, lead, &quoted.replace('\n', &["\n", PADDING].concat()), after].concat())
@@ -70,6 +82,12 @@ fn mend(text: &str, error: &ScanError) -> Option<String> {
         }
         _ => None,
     }
+}
+
+/// Only there is a word at the margin badly indented.
+fn ends_inside_brackets(lines: &str) -> bool {
+    let error = build(&[lines, "x"].concat(), &mut Builder::default()).ok().flatten();
+    error.is_some_and(|error| matches!(error.info(), "invalid indentation" | "invalid indentation in flow construct"))
 }
 
 fn closing_quote(quoted: &str) -> Option<usize> {

@@ -1,6 +1,7 @@
 """Defaults and validation, against dry runs on the real API server."""
 
 import copy
+import difflib
 import http.client
 import json
 import os
@@ -11,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+
 from support import PKI, Doc, Peer
 
 # These add to a pod, or refuse it, by what else the cluster holds.
@@ -85,7 +87,7 @@ def test_recorded_verdicts(peer: Peer) -> None:
     if os.environ.get("RECORD_VERDICTS"):
         path.write_text("\n".join(lines) + "\n")
     else:
-        assert lines == recorded, next((pair for pair in zip(lines, recorded) if pair[0] != pair[1]), "lengths differ")
+        assert lines == recorded, "\n".join(difflib.unified_diff(recorded, lines, "recorded", "server", n=1))
 
 
 def spoiled(value: Any, path: str) -> Iterator[tuple[str, Any]]:
