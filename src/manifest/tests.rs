@@ -117,6 +117,7 @@ fn problems_give_the_line_and_the_remedy() {
         assert!(found.contains(want), "{added}: {found}");
     }
     assert!(problems("{\"apiVersion\": \"v1\",\n\"kind\": \"Pod\",\n\"spek\": {}}").starts_with("f:3: unknown field"));
+    assert!(problems("// note\n{\n\"a\": 1}").ends_with("not `//`."));
     assert!(problems("{\"a\": 1,\n\"b\" 2}").starts_with("f:2: invalid JSON"));
     assert!(values(b"a: b\nc: caf\xe9").unwrap_err().to_string().starts_with("line 2: the text is not UTF-8"));
 }

@@ -112,7 +112,9 @@ fn explain(text: &str, error: &ScanError) -> Fault {
         _ if near.contains("{{") => "If this is a template, fill it in first.",
         _ if near.contains('\u{a0}') => "There is a no-break space here or above; use ordinary spaces.",
         _ if near.contains("```") => "Remove the Markdown fence.",
-        _ if near.lines().any(|line| line.trim_start().starts_with("//")) => "Start a comment with `#`, not `//`.",
+        _ if text.starts_with("//") || near.lines().any(|line| line.trim_start().starts_with("//")) => {
+            "Start a comment with `#`, not `//`."
+        }
         info if info.contains("anchor") => "Define the anchor first, or quote text that starts with `*` or `&`.",
         info if info.contains("quoted scalar") => "Check the quotes and backslashes here and above.",
         _ => "Check the indentation, brackets and quotes here and above, and quote text that holds `: `.",

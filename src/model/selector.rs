@@ -1,14 +1,8 @@
-//! Label and node selectors.
+//! Node selectors.
 
 use super::StringMap;
 
 views! {
-    /// An empty one matches everything.
-    pub struct LabelSelector {
-        match_labels: StringMap,
-        match_expressions: Vec<Requirement>,
-    }
-
     /// Matches if any term does.
     pub struct NodeSelector {
         node_selector_terms: Vec<NodeSelectorTerm>,
@@ -30,12 +24,6 @@ views! {
 /// Whether `labels` has every pair of `wanted`, as a pod's `nodeSelector` asks.
 pub fn has_labels(labels: &StringMap, wanted: &StringMap) -> bool {
     wanted.iter().all(|(key, value)| labels.get(key) == Some(value))
-}
-
-impl LabelSelector {
-    pub fn matches(&self, labels: &StringMap) -> bool {
-        has_labels(labels, &self.match_labels) && self.match_expressions.iter().all(|rule| rule.matches(labels))
-    }
 }
 
 impl NodeSelector {

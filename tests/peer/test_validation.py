@@ -111,7 +111,7 @@ def without_zeros(value: Any) -> Any:
 
 
 def test_every_field_spoiled(peer: Peer) -> None:
-    server, cases, differences = Server(peer.namespace), [], []
+    server, cases, differences = Server(peer.namespace), list[tuple[str, Doc]](), list[str]()
     for pod in yaml.safe_load_all((FIXTURES / "every-field.yaml").read_text()):
         assert isinstance(server.judge(pod), dict), server.judge(pod)
         cases += spoiled(pod, pod["metadata"]["name"])
