@@ -8,6 +8,7 @@ use std::sync::Arc;
 
 use super::Facts;
 use super::objects::Objects;
+use super::prepare::LastFetched;
 use crate::api::events::Recorder;
 use crate::model::Pod;
 use crate::sys::dirs::Dirs;
@@ -17,6 +18,7 @@ pub struct PodContext {
     pub pod: Arc<Pod>,
     pub facts: Rc<Facts>,
     pub objects: Objects,
+    pub last_fetched: LastFetched,
     pub events: Recorder,
     pub dirs: Rc<Dirs>,
     /// The pod's own directory on disk.

@@ -110,6 +110,23 @@ fn sigterm_leaves_pods_running_and_a_new_agent_stops_only_those_that_were_droppe
 }
 
 #[test]
+fn a_new_agent_leaves_the_files_of_an_optional_config_map_in_place() {
+    let mut node = TestNode::started();
+    node.write_manifest("map.yaml", "{apiVersion: v1, kind: ConfigMap, metadata: {name: map}, data: {key: value}}");
+    let main = json!({"sh": "sleep 9999", "volumeMounts": [{"name": "map", "mountPath": "/map"}]});
+    let volume = json!({"name": "map", "configMap": {"name": "map", "optional": true}});
+    node.add_pod("app", json!({"containers": [main], "volumes": [volume]}));
+    node.wait_for_phase("app", "Running");
+    let version = |node: &TestNode| node.exec("app", "main", "cat /map/key; readlink /map/..data").success();
+    wait_until("the file", || node.exec("app", "main", "test -e /map/key").code == 0);
+    let before = version(&node);
+    node.kill();
+    node.start();
+    node.run_pod("later", json!({"containers": [{"sh": "true"}]}));
+    assert_eq!(version(&node), before);
+}
+
+#[test]
 fn stop_is_graceful_with_or_without_an_agent_and_finishes_nothing() {
     let mut node = TestNode::started();
     let mut spec = tracing(&node, "OnFailure", &format!("echo run >> /work/runs; wc -l < /work/runs; {POLITE}"));

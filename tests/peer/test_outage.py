@@ -42,6 +42,25 @@ def test_the_server_stops_and_returns(peer: Peer) -> None:
     assert sorted(pod["metadata"]["name"] for pod in pods) == ["ending", "kept", "static-coracle"]
 
 
+def test_a_container_restarts_with_its_secret_and_no_server(peer: Peer) -> None:
+    node = peer.start_node()
+    peer.kubectl("create", "secret", "generic", "vault", "--from-literal=WORD=sesame")
+    pod = pod_manifest("app", "echo $WORD; until [ -e /tmp/end ]; do sleep 0.2; done", nodeName=node.name)
+    pod["spec"]["containers"][0]["envFrom"] = [{"secretRef": {"name": "vault"}}]
+    pod["spec"]["restartPolicy"] = "Always"
+    peer.apply(pod)
+    ready(peer, "pod/app")
+    first = running(node)["app"]
+
+    lab("apiserver", "stop")
+    try:
+        node.coracle("exec", "app", "--namespace", peer.namespace, "--", "touch", "/tmp/end", check=False)
+        wait_for("a restart", lambda: running(node)["app"] != first)
+        wait_for("its log", lambda: node.coracle("logs", "app", "--namespace", peer.namespace).stdout == "sesame\n")
+    finally:
+        lab("apiserver", "start")
+
+
 def test_the_link_dies_without_a_reset(peer: Peer) -> None:
     relay = Relay()
     lab("kubeconfig", "coracle")

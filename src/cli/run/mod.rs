@@ -70,7 +70,7 @@ async fn serve(mut options: Options) -> Result<()> {
     }
 
     let stop_asked = async {
-        supervisor.follow(&config).or(async { drop(stop_requests.recv().await) }).await;
+        supervisor.follow(&config).or(async { _ = stop_requests.recv().await }).await;
         log::info!("stopping every pod");
         supervisor.halt().await;
         node.keeper().shutdown().await

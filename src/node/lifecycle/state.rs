@@ -160,10 +160,10 @@ impl Run {
         }
     }
 
-    /// Leaves out what changes between launch and exit, so that it need not be written twice.
+    /// Leaves out what changes between launch and exit, or between tries at a launch, so that it is written once.
     fn lasting(&self) -> Self {
         Self {
-            id: self.id.clone(),
+            id: if self.end.is_some() { self.id.clone() } else { String::new() },
             attempt: self.attempt,
             image: self.image.clone(),
             image_id: self.image_id.clone(),

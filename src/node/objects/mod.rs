@@ -19,11 +19,12 @@ use smol::lock::Mutex;
 
 use crate::api::{self, Address, Api, Failure, Reply, Resource};
 use crate::model::{Object, Pod, Service};
-use crate::sys::clock::Uptime;
+use crate::sys::clock::{Uptime, timeout};
 use crate::sys::{Context, Error, Result, task};
 
 /// Pods that ask for the same object this close together share one request.
 const SHARED_FOR: Duration = Duration::from_secs(2);
+const FOLDER_WAIT: Duration = Duration::from_secs(10);
 /// The node may hear of a pod before the server's authorizer does, which then refuses the pod's objects.
 const AUTHORIZER_WAITS_MS: [u64; 7] = [3, 7, 15, 40, 100, 300, 600];
 
@@ -39,6 +40,8 @@ pub struct Objects(Rc<Shared>);
 struct Shared {
     api: Option<Rc<dyn Api>>,
     folder: RefCell<Vec<Object>>,
+    /// Closed once the folder has been read. Until then, an object that is not in `folder` may yet exist.
+    folder_unread: (Sender<()>, Receiver<()>),
     folder_watchers: RefCell<Vec<Sender<()>>>,
     answers: RefCell<BTreeMap<String, Rc<Mutex<Option<Answer>>>>>,
     last_arrival: Cell<Uptime>,
@@ -55,6 +58,7 @@ impl Objects {
         Self(Rc::new(Shared {
             api,
             folder: RefCell::default(),
+            folder_unread: async_channel::bounded(1),
             folder_watchers: RefCell::default(),
             answers: RefCell::default(),
             last_arrival: Cell::default(),
@@ -64,6 +68,7 @@ impl Objects {
 
     /// Replaces the manifest folder's ConfigMaps and Secrets.
     pub fn set_folder(&self, objects: Vec<Object>) {
+        self.0.folder_unread.0.close();
         if !self.0.folder.borrow().iter().map(Object::json).eq(objects.iter().map(Object::json)) {
             self.0.folder.replace(objects);
             self.0.folder_watchers.borrow_mut().retain(|watcher| !watcher.try_send(()).is_err_and(|e| e.is_closed()));
@@ -97,6 +102,9 @@ impl Objects {
     async fn data(&self, pod: &Pod, resource: &'static Resource, name: &str) -> Result<Option<Rc<Data>>> {
         let at = resource.named(&pod.metadata.namespace, name);
         let Ok(api) = self.api_for(pod) else {
+            if timeout(FOLDER_WAIT, self.0.folder_unread.1.recv()).await.is_none() {
+                return Err(Error::new("the manifest folder has not been read yet"));
+            }
             let folder = self.0.folder.borrow();
             let found = folder.iter().find(|object| {
                 let namespace = Some(object.metadata.namespace.as_str()).filter(|namespace| !namespace.is_empty());

@@ -91,7 +91,7 @@ fn check_changes(ctx: &PodContext, container: &Container, image: &Image) -> Resu
 
 async fn variables(ctx: &PodContext, container: &Container) -> Result<Variables> {
     let services = &ctx.objects.services(&ctx.pod).await?;
-    let fetched = &Fetched::fetch(ctx, &env::sources(container)).await;
+    let fetched = &Fetched::fetch_or_recall(ctx, &env::sources(container)).await;
     Variables::resolve(&Inputs { pod: &ctx.pod, container, facts: &ctx.facts, pod_ip: ctx.pod_ip, fetched, services })
 }
 

@@ -21,7 +21,7 @@ pub use container::container;
 pub use hosts::{host_ports, sandbox, write_network_files};
 pub use resources::{container_cgroup, pod_cgroup, pod_limit, pod_resources, qos, qos_cgroups};
 pub use security::run_as_user;
-pub use sources::pull_credentials;
+pub use sources::{LastFetched, pull_credentials};
 pub use termination::termination_message;
 
 /// Why a pod or a container will not run, as its status gives it.

@@ -1,19 +1,39 @@
 //! Fetches the ConfigMaps and Secrets that a pod names, all at once.
 
+use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use crate::api::events::Subject;
 use crate::image::Credentials;
 use crate::node::PodContext;
 use crate::node::objects::Data;
+use crate::sys::clock::timeout;
 use crate::sys::task::{Boxed, join_all};
 use crate::sys::{Error, Result};
+
+/// How long a restart waits for fresh answers when it has old ones.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Source<'a> {
     ConfigMap(&'a str),
     Secret(&'a str),
 }
+
+impl Source<'_> {
+    fn key(self) -> String {
+        match self {
+            Self::ConfigMap(name) => format!("configmap/{name}"),
+            Self::Secret(name) => format!("secret/{name}"),
+        }
+    }
+}
+
+/// One pod's latest answers for its variables and pull secrets.
+#[derive(Clone, Default)]
+pub struct LastFetched(Rc<RefCell<BTreeMap<String, Option<Rc<Data>>>>>);
 
 /// An answer for each source that was asked for. `None` if there is no such object.
 #[derive(Default)]
@@ -34,6 +54,22 @@ impl<'a> Fetched<'a> {
         Self(unique.into_iter().zip(join_all(requests).await).collect())
     }
 
+    /// For what a restart needs: while the API server is out of reach, the pod's last answers stand in.
+    pub async fn fetch_or_recall(ctx: &PodContext, sources: &[Source<'a>]) -> Self {
+        let recall = |source: Source<'a>| Some((source, Ok(ctx.last_fetched.0.borrow().get(&source.key())?.clone())));
+        let mut fetched = match sources.iter().copied().map(recall).collect() {
+            Some(recalled) => timeout(PATIENCE, Self::fetch(ctx, sources)).await.unwrap_or(Self(recalled)),
+            None => Self::fetch(ctx, sources).await,
+        };
+        for entry in fetched.0.iter_mut().filter(|_| !ctx.pod.is_static()) {
+            match entry {
+                (source, Ok(data)) => drop(ctx.last_fetched.0.borrow_mut().insert(source.key(), data.clone())),
+                (source, Err(_)) => recall(*source).into_iter().for_each(|recalled| *entry = recalled),
+            }
+        }
+        fetched
+    }
+
     /// `None` only for an optional source that does not exist.
     pub fn get(&self, source: Source, optional: bool) -> Result<Option<&Data>> {
         match (self.0.iter().find(|(asked, _)| *asked == source).map(|(_, answer)| answer), source) {
@@ -49,7 +85,7 @@ impl<'a> Fetched<'a> {
 /// A secret that cannot be used is reported, and the pull goes ahead without it.
 pub async fn pull_credentials(ctx: &PodContext) -> Credentials {
     let names = || ctx.pod.spec.image_pull_secrets.iter().map(|secret| &*secret.name).filter(|name| !name.is_empty());
-    let fetched = Fetched::fetch(ctx, &names().map(Source::Secret).collect::<Vec<_>>()).await;
+    let fetched = Fetched::fetch_or_recall(ctx, &names().map(Source::Secret).collect::<Vec<_>>()).await;
     let (mut credentials, mut failed) = (Credentials::default(), Vec::new());
     for name in names() {
         let Ok(Some(data)) = fetched.get(Source::Secret(name), false) else {

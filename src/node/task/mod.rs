@@ -59,6 +59,7 @@ struct Shared {
     /// Held through a refresh. Containers do not take it, so a silent API server holds up no restart.
     refreshing: Mutex<()>,
     refresh: Bell,
+    last_fetched: prepare::LastFetched,
     /// The latest version of the pod, for jobs that outlive an update.
     pod: std::cell::RefCell<Arc<Pod>>,
 }
@@ -69,7 +70,7 @@ impl Shared {
     }
 
     fn context(&self) -> PodContext {
-        context(self.node(), &self.pod.borrow())
+        PodContext { last_fetched: self.last_fetched.clone(), ..context(self.node(), &self.pod.borrow()) }
     }
 }
 
@@ -79,6 +80,7 @@ fn context(node: &Node, pod: &Arc<Pod>) -> PodContext {
         pod: pod.clone(),
         facts: node.facts(),
         objects: node.objects().clone(),
+        last_fetched: Default::default(),
         events: node.events().clone(),
         dirs: node.parts.dirs.clone(),
         state_dir,
@@ -119,6 +121,7 @@ impl PodTask {
             volumes: None.into(),
             refreshing: Mutex::new(()),
             refresh: Bell::default(),
+            last_fetched: Default::default(),
             pod: pod.clone().into(),
         };
         Box::new(Self {
