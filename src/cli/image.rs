@@ -9,6 +9,7 @@ use std::sync::{Mutex, PoisonError};
 use std::time::Duration;
 
 use super::flags::{Arg, Flags};
+use super::table::table;
 use super::{print, report};
 use crate::image::{Image, Images, Progress, Reference, RegistrySettings, Report, Stage, human_size};
 use crate::sys::clock::Uptime;
@@ -71,7 +72,7 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
     }
     let images = Images::open(&dirs, settings)?;
     if operands.is_empty() {
-        return print(&table(&images.list()?));
+        return print(&listing(&images.list()?));
     }
     let mut code = ExitCode::SUCCESS;
     for operand in &operands {
@@ -150,11 +151,10 @@ fn describe(verb: &str, image: &Image) -> String {
     format!("{verb} {} ({}, {})\n", image.name, short_id(image), human_size(image.size))
 }
 
-fn table(images: &[Image]) -> String {
-    let width = images.iter().map(|image| image.name.len()).max().unwrap_or(4);
-    let row = |name: &str, id: &str, size: &str| format!("{name:width$}   {id:12}   {size}\n");
-    let rows = images.iter().map(|image| row(&image.name, short_id(image), &human_size(image.size)));
-    rows.fold(row("NAME", "ID", "SIZE"), |table, row| table + &row)
+fn listing(images: &[Image]) -> String {
+    let mut rows = vec![["NAME", "ID", "SIZE"].map(String::from).into()];
+    rows.extend(images.iter().map(|image| vec![image.name.clone(), short_id(image).into(), human_size(image.size)]));
+    table(&rows)
 }
 
 /// Keeps one line of a terminal up to date. Elsewhere it shows nothing.

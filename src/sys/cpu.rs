@@ -16,8 +16,8 @@ pub fn runs_32_bit() -> bool {
     // arm64 refuses this personality on a core with no 32-bit mode.
     // SAFETY: the call takes an integer and changes only a flag of this thread, which is put back below.
     let before = unsafe { libc::personality(PER_LINUX32) };
-    let Ok(before) = u32::try_from(before) else { return false };
+    let Ok(before) = libc::c_ulong::try_from(before) else { return false };
     // SAFETY: as above; this is the value that the thread had.
-    unsafe { libc::personality(before.into()) };
+    unsafe { libc::personality(before) };
     true
 }

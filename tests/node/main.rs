@@ -8,6 +8,7 @@ mod harness;
 mod commands;
 mod environment;
 mod frame;
+mod images;
 mod lifecycle;
 mod network;
 mod once;
