@@ -165,7 +165,8 @@ mod tests {
     fn both_forms_are_read_and_the_most_specific_comes_first() {
         let mut credentials = Credentials::default();
         for config in [
-            r#"{"auths": {"*.example": {"auth": "d2lsZDpwOnc="}, "r.example": {"username": "host", "password": "p:w"}}}"#,
+            r#"{"auths": {"*.example": {"auth": "d2lsZDpwOnc="},
+                "r.example": {"username": "host", "password": "p:w"}}}"#,
             r#"{"r.example/team": {"auth": "dGVhbTpwOnc"}, "r.example": {}, "s.example": {"auth": "bm86bm8="}}"#,
         ] {
             credentials.add_docker_config(config.as_bytes()).unwrap();

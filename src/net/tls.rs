@@ -10,6 +10,7 @@ use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::sign::CertifiedKey;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
+use webpki_roots::TLS_SERVER_ROOTS;
 
 use crate::sys::clock::Timestamp;
 use crate::sys::{Error, Result, files};
@@ -104,17 +105,11 @@ pub fn client_config(trust: &Trust, identity: &Identity) -> Result<Arc<ClientCon
     Ok(Arc::new(config))
 }
 
-fn public_roots() -> RootCertStore {
-    let mut roots = RootCertStore { roots: webpki_roots::TLS_SERVER_ROOTS.to_vec() };
+fn machine_authorities() -> Vec<Certificate> {
     let chosen = std::env::var("SSL_CERT_FILE").ok();
     let mut bundles = chosen.as_deref().into_iter().chain(SYSTEM_BUNDLES);
-    if let Some(pem) = bundles.find_map(|path| files::read(path.as_ref(), MAX_PEM_BYTES).ok().flatten()) {
-        for certificate in Certificate::pem_slice_iter(&pem).flatten() {
-            // One odd certificate must not cost the rest of the bundle.
-            let _ = roots.add(certificate);
-        }
-    }
-    roots
+    let pem = bundles.find_map(|path| files::read(path.as_ref(), MAX_PEM_BYTES).ok().flatten()).unwrap_or_default();
+    Certificate::pem_slice_iter(&pem).flatten().collect()
 }
 
 #[derive(Debug)]
@@ -129,13 +124,15 @@ impl ServerCertVerifier for Verifier {
         _ocsp: &[u8],
         now: UnixTime,
     ) -> Result<ServerCertVerified, rustls::Error> {
-        let (mut roots, given) = match &self.0 {
+        let (built_in, given) = match &self.0 {
             Trust::Insecure => return Ok(ServerCertVerified::assertion()),
-            Trust::Public => (public_roots(), &[][..]),
-            Trust::PublicAnd(given) => (public_roots(), &given[..]),
-            Trust::Only(given) => (RootCertStore::empty(), &given[..]),
+            Trust::Public => (TLS_SERVER_ROOTS, machine_authorities()),
+            Trust::PublicAnd(given) => (TLS_SERVER_ROOTS, [given.clone(), machine_authorities()].concat()),
+            Trust::Only(given) => (&[][..], given.clone()),
         };
-        for certificate in given {
+        let mut roots = RootCertStore { roots: built_in.to_vec() };
+        for certificate in &given {
+            // One odd certificate must not cost the rest of a bundle.
             let _ = roots.add(certificate.clone());
         }
         let parsed = ParsedCertificate::try_from(leaf)?;

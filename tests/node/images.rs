@@ -253,7 +253,8 @@ fn removing_an_image_spares_its_running_container() {
 #[test]
 fn the_host_image_has_the_machines_programs_and_not_its_secrets() {
     let node = TestNode::started();
-    let script = "id -un; stat -c %a /tmp; echo own >/usr/coracle-test; cat /usr/coracle-test; ls -A /root /home /etc/ssl; ls /etc";
+    let script = "id -un; stat -c %a /tmp; echo own >/usr/coracle-test; cat /usr/coracle-test; \
+        ls -A /root /home /etc/ssl; ls /etc";
     let log = node.run_pod("host", pod("host", script));
     assert!(log.starts_with("root\n1777\nown\n"), "{log}");
     assert!(!["shadow", "private", "fstab", ".cargo"].iter().any(|secret| log.contains(secret)), "{log}");

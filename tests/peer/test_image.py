@@ -2,12 +2,18 @@
 
 import base64
 import contextlib
+import http.server
 import json
 import os
+import shutil
 import socket
 import socketserver
+import ssl
 import subprocess
+import tempfile
 import threading
+import time
+import urllib.parse
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -32,8 +38,13 @@ def output_of(node: Node, name: str, image: str, script: str | None, want: str) 
 
 
 def podman(peer: Peer, *argv: object) -> str:
-    storage = ["--root", peer.tmp / "podman", "--runroot", peer.tmp / "podman-run", "--tmpdir", peer.tmp / "podman-tmp"]
-    return run("podman", *storage, "--storage-driver=vfs", "--events-backend=none", *argv).stdout.strip()
+    storage = ["--root", peer.tmp / "podman", "--storage-driver=vfs", "--events-backend=none"]
+    # podman wants a short path here, and keeps it in its database.
+    volatile = Path(tempfile.gettempdir(), peer.namespace)
+    try:
+        return run("podman", *storage, "--runroot", volatile, "--tmpdir", volatile / "tmp", *argv).stdout.strip()
+    finally:
+        shutil.rmtree(volatile, ignore_errors=True)
 
 
 def write(path: Path, value: object) -> Path:
@@ -42,8 +53,8 @@ def write(path: Path, value: object) -> Path:
 
 
 @contextlib.contextmanager
-def registry(peer: Peer, port: int, *, tls: bool) -> Iterator[str]:
-    """Another registry with the lab's images, at an address that is not loopback. TLS comes with the password."""
+def registry(peer: Peer, port: int, *, tls: bool, auth: Doc | None = None) -> Iterator[str]:
+    """Another registry with the lab's images, at an address that is not loopback. TLS comes with a login."""
     address = f"{NODE_IP}:{port}"
     config: Doc = {"version": 0.1, "storage": {"filesystem": {"rootdirectory": str(peer.tmp.parent / "registry")}}}
     config["http"] = {"addr": address}
@@ -53,7 +64,7 @@ def registry(peer: Peer, port: int, *, tls: bool) -> Iterator[str]:
         run("openssl", *request, "-subj", "/CN=registry", "-addext", f"subjectAltName=IP:{NODE_IP}")
         passwords.write_text(images.HTPASSWD)
         config["http"]["tls"] = {"certificate": str(certificate), "key": str(key)}
-        config["auth"] = {"htpasswd": {"realm": "lab", "path": str(passwords)}}
+        config["auth"] = auth or {"htpasswd": {"realm": "lab", "path": str(passwords)}}
     argv = ["docker-registry", "serve", str(write(peer.tmp / "registry.yaml", config))]
     with subprocess.Popen(argv, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL) as server:
         try:
@@ -153,6 +164,46 @@ def test_tls_with_a_self_signed_certificate(peer: Peer) -> None:
             write(file, {"configs": {address: {"auth": LOGIN, "tls": tls}}})
             peer.coracle("image", "pull", "--registries", file, name)
         output_of(peer.start_node("--registries", file), "tls", name, SHOW_DATA, DATA)
+
+
+def test_tokens(peer: Peer) -> None:
+    """The registry checks each token's signature, audience and scope."""
+    certificate, key = peer.tmp / "registry.crt", peer.tmp / "registry.key"
+
+    def encode(data: bytes) -> bytes:
+        return base64.urlsafe_b64encode(data).rstrip(b"=")
+
+    class Issuer(http.server.BaseHTTPRequestHandler):
+        def log_request(self, *_: object, **__: object) -> None:
+            """Keeps the runner's output clean."""
+
+        def do_GET(self) -> None:
+            query = dict(urllib.parse.parse_qsl(urllib.parse.urlsplit(self.path).query))
+            kind, name, actions = query["scope"].split(":")
+            allowed = name == "busybox" or self.headers["Authorization"] == f"Basic {LOGIN['auth']}"
+            access = [{"type": kind, "name": name, "actions": actions.split(",")}] if allowed else []
+            header = {"alg": "RS256", "x5c": ["".join(certificate.read_text().splitlines()[1:-1])]}
+            claims = {"iss": "lab", "aud": query["service"], "exp": int(time.time()) + 600, "access": access}
+            signed = b".".join(encode(json.dumps(part).encode()) for part in (header, claims))
+            signature = subprocess.check_output(["openssl", "dgst", "-sha256", "-sign", key], input=signed)
+            self.send_response(200)
+            self.end_headers()
+            self.wfile.write(b'{"token": "%s.%s"}' % (signed, encode(signature)))
+
+    with http.server.HTTPServer((NODE_IP, 5444), Issuer) as issuer:
+        token = {"realm": f"https://{NODE_IP}:5444/token", "service": "the lab", "issuer": "lab"}
+        with registry(peer, 5443, tls=True, auth={"token": {**token, "rootcertbundle": str(certificate)}}) as address:
+            tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+            tls.load_cert_chain(certificate, key)
+            issuer.socket = tls.wrap_socket(issuer.socket, server_side=True)
+            threading.Thread(target=issuer.serve_forever, daemon=True).start()
+            config: Doc = {"tls": {"ca_file": str(certificate)}}
+            file = write(peer.tmp / "registries.yaml", {"configs": {address: config}})
+            peer.coracle("image", "pull", "--registries", file, f"{address}/busybox:1")
+            assert "401" in refusal(peer, "--registries", file, f"{address}/layers:1")
+            write(file, {"configs": {address: {**config, "auth": LOGIN}}})
+            peer.coracle("image", "pull", "--registries", file, f"{address}/layers:1")
+            issuer.shutdown()
 
 
 def test_plain_http_and_mirrors(peer: Peer) -> None:
