@@ -29,6 +29,9 @@ const MAX_PORTS: usize = 127;
 /// At a time, for one SPDY client.
 const MAX_CONNECTIONS: usize = 256;
 const OPEN_STREAMS: Duration = Duration::from_secs(30);
+/// kubectl cannot tell a client that has gone from one that has only finished writing. Once the input has
+/// ended, a pod that stays silent this long loses the connection.
+const LAST_WORD: Duration = Duration::from_secs(10);
 const CONNECT: Duration = Duration::from_secs(5);
 
 /// Its threads are left in pods' network namespaces, so every job starts by entering one.
@@ -195,18 +198,24 @@ async fn relay(
     from_client: Receiver<Vec<u8>>,
     reset: Receiver<()>,
 ) -> Option<()> {
+    let (input_open, input_ended) = async_channel::bounded::<()>(1);
     let inward = async {
         let mut pod = socket;
         while let Ok(bytes) = from_client.recv().await
             && pod.write_all(&bytes).await.is_ok()
         {}
-        drop(from_client);
+        drop((from_client, input_open));
         let _ = socket.get_ref().shutdown(Shutdown::Write);
         reset.recv().await.ok()
     };
     let outward = async {
         loop {
-            let bytes = read_piece(&mut &*socket).await;
+            let silence = async {
+                let _ = input_ended.recv().await;
+                smol::Timer::after(LAST_WORD).await;
+                Vec::new()
+            };
+            let bytes = or(read_piece(&mut &*socket), silence).await;
             if bytes.is_empty() {
                 return Some(());
             }
