@@ -214,3 +214,28 @@ def test_a_static_pod_has_a_mirror(peer: Peer) -> None:
     (node.manifests / "web.yaml").unlink()
     node.start()
     wait_for("the mirror to go", lambda: peer.get("pod/web-coracle") is None)
+
+
+def test_a_full_disk_is_reported(peer: Peer) -> None:
+    disk = peer.tmp / "disk"
+    run("mount", "--mkdir", "-t", "tmpfs", "-o", "size=20m", "tmpfs", disk)
+    try:
+        (disk / "ballast").write_bytes(bytes(19 << 20))
+        node = peer.start_node(f"--state-dir={disk}/state", wait=False)
+        found = ready(peer, "node/coracle")
+        assert conditions(found)["DiskPressure"] == "True"
+        assert found["status"]["capacity"]["ephemeral-storage"] == "20Mi"
+        node.stop()
+    finally:
+        run("umount", "--lazy", disk)
+
+
+def test_a_pod_from_the_cluster_cannot_pass_for_a_static_one(peer: Peer) -> None:
+    peer.start_node()
+    manifest = pod_manifest("web", POLITE, nodeName="coracle")
+    manifest["metadata"]["annotations"] = {"kubernetes.io/config.source": "file"}
+    manifest["spec"]["containers"][0]["image"] = "host"
+    peer.apply(manifest)
+    status = wait_for("a refusal", lambda: (it := peer.get("pod/web")["status"])["phase"] == "Failed" and it)
+    assert "host" in status["message"]
+    peer.kubectl("delete", "pod/web")

@@ -1,6 +1,7 @@
 """Logging in: kubeconfigs in their many forms, bootstrap tokens, rotation and expiry."""
 
 import json
+import re
 import secrets
 import stat
 from pathlib import Path
@@ -9,7 +10,7 @@ from joining import Relay, await_renewal, items, kubeconfig, ready, running, sta
 from support import NODE_IP, PKI, Doc, Node, Peer, run, wait_for
 
 # With no allocation, these nodes also show that the configured subnet is used.
-LAB_ENV = {"LAB_KCM_FLAGS": "--cluster-signing-duration=20s --allocate-node-cidrs=false"}
+LAB_ENV = {"LAB_KCM_FLAGS": "--cluster-signing-duration=30s --allocate-node-cidrs=false"}
 SLEEP = "exec sleep 1000"
 
 
@@ -158,3 +159,22 @@ def test_an_unusable_kubeconfig_stops_the_start(peer: Peer) -> None:
             "run", "--node-name=coracle", f"--kubeconfig={config}", f"--manifests={peer.tmp}/m", check=False
         )
         assert done.returncode == 1 and str(config) in done.stderr and want in done.stderr, done.stderr
+
+
+def test_a_request_waits_for_an_administrators_verdict(peer: Peer) -> None:
+    account = f"--serviceaccount={peer.namespace}:default"
+    peer.kubectl("create", "clusterrolebinding", peer.namespace, "--clusterrole=system:node-bootstrapper", account)
+    config = kubeconfig(peer.tmp / "asker", {"token": peer.kubectl("create", "token", "default").stdout.strip()})
+    flags = (f"--bootstrap-kubeconfig={config}", f"--kubeconfig={peer.tmp}/written")
+    node = peer.start_node(*flags, wait=False)
+
+    def request(number: int) -> str:
+        return wait_for("a request", lambda: re.findall(r"CertificateSigningRequest (\S+)", node.log())[number])
+
+    peer.kubectl("certificate", "deny", request(0))
+    wait_for("the denial to be reported", lambda: 'was marked "Denied"' in node.log())
+    assert not (peer.tmp / "written").exists()
+    node.stop()
+    node.start(*flags, wait=False)
+    peer.kubectl("certificate", "approve", request(1))
+    ready(peer, "node/coracle")
