@@ -61,6 +61,34 @@ def test_a_container_restarts_with_its_secret_and_no_server(peer: Peer) -> None:
         lab("apiserver", "start")
 
 
+def test_a_container_restarts_with_its_files_while_the_server_is_down(peer: Peer) -> None:
+    node = peer.start_node()
+    peer.kubectl("create", "configmap", "words", "--from-literal=word=ahoy")
+    script = "cat /words/word /var/run/secrets/*/*/token; until [ -e /tmp/end ]; do sleep 0.2; done"
+    manifest = pod_manifest("app", script, nodeName=node.name, volumes=[{"name": "w", "configMap": {"name": "words"}}])
+    manifest["spec"]["containers"][0]["volumeMounts"] = [{"name": "w", "mountPath": "/words"}]
+    manifest["spec"]["automountServiceAccountToken"] = True
+    peer.apply(manifest)
+    ready(peer, "pod/app")
+
+    def in_pod(verb: str, *argv: str) -> str:
+        return node.coracle(verb, "app", "--namespace", peer.namespace, *argv, check=False).stdout
+
+    node.stop(keep_pods=True)
+    node.start()
+    first = wait_for("the new agent to adopt the pod", lambda: running(node)["app"])
+    files = wait_for("its files", lambda: in_pod("logs"))
+    assert files.startswith("ahoyey")
+
+    lab("apiserver", "stop")
+    try:
+        in_pod("exec", "--", "touch", "/tmp/end")
+        wait_for("a new container", lambda: running(node)["app"] != first)
+        wait_for("the same files and token", lambda: in_pod("logs") == files)
+    finally:
+        lab("apiserver", "start")
+
+
 def test_the_link_dies_without_a_reset(peer: Peer) -> None:
     relay = Relay()
     lab("kubeconfig", "coracle")

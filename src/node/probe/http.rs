@@ -3,7 +3,6 @@
 use std::fmt::Write;
 use std::io::ErrorKind;
 
-use rustix::io::Errno;
 use rustls::pki_types::ServerName;
 use smol::io::{AsyncReadExt, AsyncWriteExt};
 
@@ -12,8 +11,8 @@ use super::dial::{self, Stream, authority};
 use crate::net::tls::{self, Identity, Trust};
 use crate::sys::{Context, Error, Result};
 
-/// Marks the error when an HTTPS request meets a server that does not speak TLS.
-pub const NOT_TLS: Errno = Errno::PROTO;
+/// Ends the error when an HTTPS request meets a server that does not speak TLS.
+pub const NOT_TLS: &str = "server gave HTTP response to HTTPS client";
 
 const MAX_REQUESTS: usize = 10;
 /// Of a response as it arrives: the head, and as much of the body as is kept, with its framing.
@@ -141,9 +140,7 @@ async fn connect(request: &Request) -> Result<Box<dyn Stream>> {
     match futures_rustls::TlsConnector::from(config).connect(name, stream).await {
         Ok(stream) => Ok(Box::new(stream)),
         Err(error) => Err(match error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            Some(rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType)) => {
-                Error::from(NOT_TLS).during("server gave HTTP response to HTTPS client")
-            }
+            Some(rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType)) => Error::new(NOT_TLS),
             Some(inner) => tls::explain(inner),
             None => error.into(),
         }),

@@ -131,7 +131,7 @@ pub async fn run_hook(keeper: &Keeper, target: &Target<'_>, handler: &LifecycleH
 async fn http_hook(target: &Target<'_>, action: &HttpGetAction) -> Result<()> {
     let mut request = request(target, action, "lifecycle")?;
     match http::get(request.clone()).await {
-        Err(error) if error.errno() == Some(http::NOT_TLS) => {
+        Err(error) if error.to_string().ends_with(http::NOT_TLS) => {
             request.tls = false;
             request.headers.retain(|(name, _)| !name.eq_ignore_ascii_case("authorization"));
             http::get(request).await.map_err(|_| error)
