@@ -35,10 +35,6 @@ impl Cidr {
     pub fn prefix(self) -> u8 {
         self.prefix
     }
-
-    pub fn contains(self, address: IpAddr) -> bool {
-        Self::around(address, self.prefix) == Some(self)
-    }
 }
 
 /// `10.244.0.0/24`, the pod subnet of a node that is given no other.
@@ -84,13 +80,6 @@ mod tests {
             ("::/129", None),
         ] {
             assert_eq!(text.parse::<Cidr>().ok().map(|cidr| cidr.to_string()).as_deref(), want, "{text}");
-        }
-    }
-
-    #[test]
-    fn contains_only_its_own_family_and_range() {
-        for (address, want) in [("10.244.0.255", true), ("10.244.1.0", false), ("::ffff:10.244.0.1", false)] {
-            assert_eq!(Cidr::default().contains(address.parse().unwrap()), want, "{address}");
         }
     }
 }

@@ -11,7 +11,7 @@ mod pods;
 mod testing;
 
 pub use cidr::Cidr;
-pub use host::{AddressChanges, address_changes, node_address};
+pub use host::{address_changes, node_address};
 pub use pods::{HostPort, PodNetwork, Protocol, reset};
 
 pub mod http;

@@ -22,7 +22,6 @@ pub struct Watch(i32);
 
 #[derive(Debug)]
 pub struct Event {
-    pub watch: Watch,
     /// `QUEUE_OVERFLOW` means that events were lost, and `IGNORED` that the watch has ended.
     pub flags: ReadFlags,
     /// The entry of a watched directory. Empty if the event is about the watched inode itself.
@@ -67,7 +66,6 @@ impl Inotify {
         while events.len() < MAX_EVENTS || !reader.is_buffer_empty() {
             match reader.next() {
                 Ok(event) => events.push(Event {
-                    watch: Watch(event.wd()),
                     flags: event.events(),
                     name: event.file_name().map(|name| OsStr::from_bytes(name.to_bytes()).into()).unwrap_or_default(),
                 }),
@@ -101,11 +99,7 @@ mod tests {
         std::fs::remove_file(dir.path().join("a")).unwrap();
         inotify.unwatch(watch);
         let events = block_on(inotify.next()).unwrap();
-        let seen: Vec<_> =
-            events.iter().map(|event| (event.watch, event.flags, event.name.to_str().unwrap())).collect();
-        assert_eq!(
-            seen,
-            [(watch, ReadFlags::CLOSE_WRITE, "a"), (watch, ReadFlags::DELETE, "a"), (watch, ReadFlags::IGNORED, "")]
-        );
+        let seen: Vec<_> = events.iter().map(|event| (event.flags, event.name.to_str().unwrap())).collect();
+        assert_eq!(seen, [(ReadFlags::CLOSE_WRITE, "a"), (ReadFlags::DELETE, "a"), (ReadFlags::IGNORED, "")]);
     }
 }

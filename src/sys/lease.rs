@@ -12,7 +12,9 @@ const NETWORK_FILE_SYSTEMS: [u32; 3] = [0x6969, 0xff53_4d42, 0xfe53_4d42];
 
 pub enum Writers<'a> {
     /// Whoever opens the file for writing waits until the lease is dropped, so drop it soon.
-    None(Lease<'a>),
+    None {
+        _lease: Lease<'a>,
+    },
     Some,
     /// Leases are turned off, or the file system has none.
     Unknown,
@@ -24,7 +26,7 @@ pub struct Lease<'a>(&'a File);
 pub fn writers(file: &File) -> Writers<'_> {
     // A waiting writer is announced by SIGIO, which kills. SIGURG is ignored.
     match fcntl(file, F_SETSIG, libc::SIGURG).and_then(|()| fcntl(file, libc::F_SETLEASE, libc::F_RDLCK)) {
-        Ok(()) => Writers::None(Lease(file)),
+        Ok(()) => Writers::None { _lease: Lease(file) },
         Err(Errno::AGAIN) if !is_on_network(file) => Writers::Some,
         Err(_) => Writers::Unknown,
     }
@@ -67,7 +69,7 @@ mod tests {
         let flags = rustix::fs::OFlags::CREATE | rustix::fs::OFlags::CLOEXEC;
         let reader = File::from(rustix::fs::open(&idle, flags, 0o600.into()).unwrap());
         let try_write = || File::options().write(true).custom_flags(libc::O_NONBLOCK).open(&idle);
-        let Writers::None(lease) = writers(&reader) else { panic!("no lease") };
+        let Writers::None { _lease: lease } = writers(&reader) else { panic!("no lease") };
         assert_eq!(try_write().unwrap_err().kind(), std::io::ErrorKind::WouldBlock);
         drop(lease);
         try_write().unwrap();

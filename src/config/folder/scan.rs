@@ -276,7 +276,7 @@ fn read_unless_written(mut file: &File, writers: &Writers, now: Timestamp) -> Re
         return Ok(None);
     }
     let text = files::read_limited(&mut file, MAX_BYTES)?;
-    Ok((matches!(writers, Writers::None(_)) || !is_fresh(&file.metadata()?, now)).then_some(text))
+    Ok((matches!(writers, Writers::None { .. }) || !is_fresh(&file.metadata()?, now)).then_some(text))
 }
 
 fn is_fresh(file: &Metadata, now: Timestamp) -> bool {

@@ -1,5 +1,6 @@
 //! The `http` source: pods that a URL serves.
 
+use std::io::Read;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -15,7 +16,7 @@ use crate::net::http::{self, Options};
 use crate::sys::dirs::Dirs;
 use crate::sys::pool::Pool;
 use crate::sys::tick::next_tick;
-use crate::sys::{Error, Result, files, sha256_hex};
+use crate::sys::{Error, Result, sha256_hex};
 
 /// For one reading, redirects and body included.
 const TIMEOUT: Duration = Duration::from_secs(10);
@@ -61,7 +62,7 @@ impl Url {
             let mut response = request.call().map_err(http::explain)?;
             let location = response.headers().get("location").and_then(|location| location.to_str().ok());
             match (response.status().as_u16(), location) {
-                (200, _) => return files::read_limited(&mut response.body_mut().as_reader(), MAX_BYTES),
+                (200, _) => return read_body(response.body_mut()),
                 (301..=303 | 307 | 308, Some(location)) => uri = redirect(&uri, location)?,
                 (status, _) => return Err(Error::new(format!("the server answered with status {status}"))),
             }
@@ -79,6 +80,15 @@ impl Url {
         let items = static_pod::read(&origin, text)?.items.into_iter();
         Ok(items.filter_map(|item| if let Item::Pod(pod) = item { Some(pod) } else { None }).collect())
     }
+}
+
+fn read_body(body: &mut ureq::Body) -> Result<Vec<u8>> {
+    let mut text = Vec::new();
+    body.as_reader().take(MAX_BYTES + 1).read_to_end(&mut text).map_err(|error| http::explain(error.into()))?;
+    if text.len() as u64 > MAX_BYTES {
+        return Err(Error::new(format!("the answer is larger than the limit of {} MiB", MAX_BYTES >> 20)));
+    }
+    Ok(text)
 }
 
 fn parse(url: &str) -> Option<Uri> {
@@ -116,7 +126,7 @@ fn redirect(from: &Uri, location: &str) -> Result<Uri> {
 
 /// Reads the URL at every tick until the task is dropped. The last good answer is in force from the start.
 pub async fn run(url: Url, dirs: Dirs, source: Source) {
-    let mut poller = Poller::new(url, Some(LastGood::new(&dirs, source.name)), source);
+    let mut poller = Poller::new(url, &dirs, source, &FETCHER);
     poller.step(restore).await;
     loop {
         poller.step(poll).await;
@@ -124,19 +134,10 @@ pub async fn run(url: Url, dirs: Dirs, source: Source) {
     }
 }
 
-/// Reads the URL one time. False if anything was wrong, which an event then tells. The source is seen either way.
-pub async fn once(url: Url, source: Source) -> bool {
-    let mut poller = Poller::new(url, None, source);
-    let sent = poller.step(poll).await;
-    if !sent {
-        poller.source.send(Op::Set, Vec::new()).await;
-    }
-    sent
-}
-
 struct Poller {
     url: Arc<Url>,
-    records: Option<LastGood>,
+    records: LastGood,
+    pool: &'static Pool,
     source: Source,
     /// Of the last body, good or not.
     digest: String,
@@ -152,17 +153,17 @@ struct Reading {
     warning: Option<(&'static str, String)>,
 }
 
-type Step = fn(&Url, Option<&LastGood>, &str) -> Result<Reading>;
+type Step = fn(&Url, &LastGood, &str) -> Result<Reading>;
 
 impl Poller {
-    fn new(url: Url, records: Option<LastGood>, source: Source) -> Self {
-        Self { url: Arc::new(url), records, source, digest: String::new(), failure: None }
+    fn new(url: Url, dirs: &Dirs, source: Source, pool: &'static Pool) -> Self {
+        let records = LastGood::new(dirs, source.name);
+        Self { url: Arc::new(url), records, pool, source, digest: String::new(), failure: None }
     }
 
-    /// Whether it sent pods.
-    async fn step(&mut self, step: Step) -> bool {
+    async fn step(&mut self, step: Step) {
         let (url, records, digest) = (self.url.clone(), self.records.clone(), self.digest.clone());
-        let reading = FETCHER.run(move || step(&url, records.as_ref(), &digest)).await;
+        let reading = self.pool.run(move || step(&url, &records, &digest)).await;
         let previous = std::mem::replace(&mut self.failure, reading.as_ref().err().cloned());
         let reading = reading.unwrap_or_else(|error| {
             let message = format!("cannot read {}, so its pods stay as they are: {error}", self.url.shown);
@@ -177,33 +178,31 @@ impl Poller {
         if let Some(digest) = reading.digest {
             self.digest = digest;
         }
-        let Some(pods) = reading.pods else { return false };
-        self.source.send(Op::Set, pods).await;
-        true
+        if let Some(pods) = reading.pods {
+            self.source.send(Op::Set, pods).await;
+        }
     }
 }
 
-fn restore(url: &Url, records: Option<&LastGood>, _digest: &str) -> Result<Reading> {
+fn restore(url: &Url, records: &LastGood, _digest: &str) -> Result<Reading> {
     let mut reading = Reading::default();
-    let restored = records.map(|records| {
-        records.restore(&mut |location, text| {
-            let wanted = location == url.location();
-            if let Some(Ok(pods)) = wanted.then(|| url.pods(text)) {
-                (reading.digest, reading.pods) = (Some(sha256_hex(text)), Some(pods));
-            }
-            wanted
-        })
+    let restored = records.restore(&mut |location, text| {
+        let wanted = location == url.location();
+        if let Some(Ok(pods)) = wanted.then(|| url.pods(text)) {
+            (reading.digest, reading.pods) = (Some(sha256_hex(text)), Some(pods));
+        }
+        wanted
     });
     Ok(Reading { warning: unrecorded(restored), ..reading })
 }
 
-fn poll(url: &Url, records: Option<&LastGood>, last_digest: &str) -> Result<Reading> {
+fn poll(url: &Url, records: &LastGood, last_digest: &str) -> Result<Reading> {
     let text = url.fetch(TIMEOUT)?;
     let Some(digest) = Some(sha256_hex(&text)).filter(|digest| digest != last_digest) else {
         return Ok(Reading::default());
     };
     let (pods, warning) = match url.pods(&text) {
-        Ok(pods) => (Some(pods), unrecorded(records.map(|records| records.save(&url.location(), &text)))),
+        Ok(pods) => (Some(pods), unrecorded(records.save(&url.location(), &text))),
         Err(problem) => {
             let message = format!("{}. The URL's pods stay as they are", problem.trim_end_matches('.'));
             (None, Some((FAILED_VALIDATION, message)))
@@ -212,8 +211,8 @@ fn poll(url: &Url, records: Option<&LastGood>, last_digest: &str) -> Result<Read
     Ok(Reading { digest: Some(digest), pods, warning })
 }
 
-fn unrecorded(outcome: Option<Result<()>>) -> Option<(&'static str, String)> {
-    Some((UNRECORDED, format!("the URL's last good answer may not outlast a restart: {}", outcome?.err()?)))
+fn unrecorded(outcome: Result<()>) -> Option<(&'static str, String)> {
+    Some((UNRECORDED, format!("the URL's last good answer may not outlast a restart: {}", outcome.err()?)))
 }
 
 #[cfg(test)]

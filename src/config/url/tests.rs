@@ -9,26 +9,21 @@ use crate::config::{Config, Mode};
 use crate::net::http::testing::{Reply, Server, response};
 use crate::sys::task::{block_on, spawn};
 
-/// The tests share one fetching thread, which stays in the network namespace of the test that started it.
-static ALONE: Mutex<()> = Mutex::new(());
-
 struct Rig {
     server: Server,
     answer: Arc<Mutex<Vec<u8>>>,
     dirs: Dirs,
     events: Recorder,
     _state: tempfile::TempDir,
-    _alone: std::sync::MutexGuard<'static, ()>,
 }
 
 impl Rig {
     fn new() -> Self {
-        let _alone = ALONE.lock().unwrap_or_else(std::sync::PoisonError::into_inner);
         let (answer, _state) = (Arc::new(Mutex::new(Vec::new())), tempfile::tempdir().unwrap());
         let shared = answer.clone();
         let server = Server::start(None, move |_| Reply::Cut(shared.lock().unwrap().clone()));
         let dirs = Dirs::locate(Some(_state.path().into())).unwrap();
-        Self { server, answer, dirs, events: Recorder::new("Edge1"), _state, _alone }
+        Self { server, answer, dirs, events: Recorder::new("Edge1"), _state }
     }
 
     fn url(&self, path: &str) -> Url {
@@ -41,7 +36,9 @@ impl Rig {
 
     fn poller(&self, path: &str) -> (Config, Poller) {
         let config = Config::new(Mode::Incremental, self.events.clone());
-        let poller = Poller::new(self.url(path), Some(LastGood::new(&self.dirs, "http")), config.source("http"));
+        // A pool's thread stays in the network namespace of the test that started it.
+        let pool = Box::leak(Box::new(Pool::new("test", 1)));
+        let poller = Poller::new(self.url(path), &self.dirs, config.source("http"), pool);
         (config, poller)
     }
 }
@@ -107,17 +104,6 @@ fn the_last_good_answer_is_in_force_after_a_restart_of_the_same_url() {
 }
 
 #[test]
-fn one_reading_says_whether_it_went_well_and_always_ends_the_wait() {
-    let rig = Rig::new();
-    for (status, want) in [(200, (true, "Add http [a-edge1]")), (500, (false, "Add http []"))] {
-        rig.serve(status, &manifest("a", "one"));
-        let config = Config::new(Mode::Incremental, rig.events.clone());
-        let well = block_on(once(rig.url("/"), config.source("http")));
-        assert_eq!((well, show(&block_on(next(&config)).messages).as_str()), want);
-    }
-}
-
-#[test]
 fn headers_follow_redirects_only_within_their_site() {
     let elsewhere = Server::start(None, |_| Reply::with(200, &[], b"pods"));
     let away = format!("http://{}/c", elsewhere.address());
@@ -158,7 +144,7 @@ fn a_cut_huge_endless_or_stalled_answer_is_an_error() {
         _ => Reply::Stall(b"HTTP/1.1 200 OK\r\n\r\n".to_vec()),
     });
     for (path, ms, want) in [
-        ("cut", 60_000, "disconnected"),
+        ("cut", 60_000, "early"),
         ("huge", 60_000, "limit"),
         ("loop", 60_000, "redirected"),
         ("stall", 200, "timed out"),

@@ -193,6 +193,8 @@ fn actions_and_their_precedence() {
 #[test]
 fn comparisons_agree_with_arithmetic() {
     type Holds = fn(u64, u64, u64) -> bool;
+    /// The argument's index, the operator, `value` and `valueTwo`.
+    type Test = (usize, (&'static str, Holds), u64, u64);
     let operators: [(&str, Holds); 7] = [
         ("EQ", |argument, value, _| argument == value),
         ("NE", |argument, value, _| argument != value),
@@ -214,7 +216,7 @@ fn comparisons_agree_with_arithmetic() {
             let condition = |index| (index, operators[random.usize(..7)], edgy(&mut random), edgy(&mut random));
             rules.push((name, (first..first + count).map(condition).collect::<Vec<_>>()));
         }
-        let as_json = |(name, conditions): &(_, Vec<(usize, (&str, Holds), u64, u64)>)| {
+        let as_json = |(name, conditions): &(_, Vec<Test>)| {
             let args = conditions.iter().map(|(index, (op, _), value, two)| {
                 json!({"index": index, "op": format!("SCMP_CMP_{op}"), "value": value, "valueTwo": two})
             });
