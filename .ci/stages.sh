@@ -35,6 +35,7 @@ stage_clippy() {
 }
 
 stage_test() {
+    need_debs iproute2 nftables
     cargo test --locked --no-fail-fast
 }
 
