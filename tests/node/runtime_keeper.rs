@@ -223,6 +223,20 @@ fn the_keeper_refuses_what_it_does_not_understand() {
 }
 
 #[test]
+fn a_node_inside_a_chroot_is_refused() {
+    let node = TestNode::new();
+    let agent = node.agent_command();
+    let script = "mount --rbind / \"$0\" && exec chroot \"$0\" \"$@\"";
+    let mut jailed = node.program("unshare");
+    jailed.args(["--mount", "sh", "-c", script]).arg(node.files());
+    jailed.args(agent.get_args().skip_while(|argument| *argument != node.binary));
+    assert_says(&Process::spawn(&mut jailed).wait().failure(), &["inside a chroot", "switch_root"]);
+    // The note that tells `reset` of the cgroup went with that mount namespace, and a normal start writes it again.
+    let mut node = node;
+    node.start();
+}
+
+#[test]
 fn an_idle_keeper_has_one_thread_its_own_session_and_no_wake_up() {
     let node = TestNode::started();
     node.add_pod("p", container(json!({"sh": "echo up; exec sleep 1000"})));

@@ -1,11 +1,14 @@
 //! How a process becomes the keeper.
 
 use std::fs::File;
+use std::os::fd::AsFd;
+use std::path::Path;
 
 use rustix::event::epoll::EventFlags;
-use rustix::fs::{FlockOperation, Mode, flock};
+use rustix::fs::{AtFlags, CWD, FlockOperation, Mode, StatxFlags, flock, statx};
 use rustix::io::Errno;
 use rustix::process::{self as os, DumpableBehavior, Resource, Rlimit};
+use rustix::thread::move_into_link_name_space;
 
 use super::Keeper;
 use super::container::Container;
@@ -14,7 +17,7 @@ use crate::runtime::Cgroups;
 use crate::runtime::protocol::Home;
 use crate::sys::dirs::Dirs;
 use crate::sys::process::{self, SingleThread};
-use crate::sys::{Context, Result, files, mount, socket};
+use crate::sys::{Context, Error, Result, files, mount, socket};
 
 /// What containers inherit, where the machine allows as many.
 const OPEN_FILES: u64 = 1 << 20;
@@ -30,6 +33,7 @@ pub fn run_keeper(dirs: Dirs, cgroup_parent: &str) -> Result<()> {
         Err(Errno::WOULDBLOCK) => return Ok(()),
         locked => locked.cannot("lock", &home.lock())?,
     }
+    refuse_chroot()?;
     set_up_process().context(|| "cannot set up the keeper's process")?;
     let cgroups = Cgroups::open(cgroup_parent, &dirs.id)?;
     cgroups.join_as_keeper()?;
@@ -53,6 +57,23 @@ pub fn run_keeper(dirs: Dirs, cgroup_parent: &str) -> Result<()> {
     let _ = std::fs::remove_file(home.socket());
     drop(lock);
     process::exit(0)
+}
+
+/// Under a chroot, a container's root would have the outer system above it. The container could climb out, and an
+/// exec, which starts at the top of the mount namespace, would run outside.
+fn refuse_chroot() -> Result<()> {
+    let root = || {
+        statx(CWD, "/", AtFlags::empty(), StatxFlags::MNT_ID | StatxFlags::INO)
+            .map(|root| (root.stx_mnt_id, root.stx_ino))
+    };
+    let own = Path::new("/proc/self/ns/mnt");
+    let (before, namespace) = (root()?, File::open(own).cannot("open", own)?);
+    move_into_link_name_space(namespace.as_fd(), None).cannot("enter", own)?;
+    if root()? == before {
+        return Ok(());
+    }
+    Err(Error::new("containers cannot be isolated inside a chroot")
+        .remedy("Enter this root with pivot_root or switch_root."))
 }
 
 fn set_up_process() -> Result<()> {
