@@ -13,7 +13,8 @@ const CLONE_INTO_CGROUP: u64 = 1 << 33;
 /// The kernel's signal set: 64 bits on every target that we build for.
 const SIGNAL_SET_BYTES: usize = 8;
 
-fn check(returned: libc::c_long) -> io::Result<libc::c_long> {
+fn check(returned: impl Into<libc::c_long>) -> io::Result<libc::c_long> {
+    let returned = returned.into();
     if returned < 0 { Err(io::Error::last_os_error()) } else { Ok(returned) }
 }
 
@@ -58,7 +59,7 @@ impl SingleThread {
     pub fn detach(&self) -> Result<()> {
         close_all_but(&[]);
         // SAFETY: there is no other thread whose locks or data the child could find half-changed.
-        if check(unsafe { libc::fork() }.into()).context(|| "cannot fork")? != 0 {
+        if check(unsafe { libc::fork() }).context(|| "cannot fork")? != 0 {
             exit(0);
         }
         rustix::process::setsid().map(drop).context(|| "cannot start a session")
@@ -157,7 +158,7 @@ pub fn child_signals() -> io::Result<OwnedFd> {
         libc::sigaddset(&raw mut set, libc::SIGCHLD);
         libc::sigprocmask(libc::SIG_BLOCK, &raw const set, null_mut());
         let fd = libc::signalfd(-1, &raw const set, libc::SFD_CLOEXEC | libc::SFD_NONBLOCK);
-        check(fd.into()).map(|_| OwnedFd::from_raw_fd(fd))
+        check(fd).map(|_| OwnedFd::from_raw_fd(fd))
     }
 }
 
@@ -184,7 +185,7 @@ pub fn new_session_keyring() -> io::Result<()> {
 /// Removes a capability from the bounding set, by number, so that those newer than this program go too.
 pub fn drop_bounding_capability(number: u32) -> io::Result<()> {
     // SAFETY: all arguments are integers, so the kernel touches none of our memory.
-    check(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, libc::c_ulong::from(number), 0, 0, 0) }.into()).map(drop)
+    check(unsafe { libc::prctl(libc::PR_CAPBSET_DROP, libc::c_ulong::from(number), 0, 0, 0) }).map(drop)
 }
 
 /// The bounding set, as a mask.
