@@ -67,6 +67,7 @@ impl Config {
     }
 
     /// Queues a `Set` of every pod, from source `*`. It never waits, so the consumer may call it.
+    #[cfg_attr(not(test), expect(dead_code, reason = "the node consumes only incremental messages"))]
     pub fn sync(&self) {
         let snapshot = self.0.merge.borrow().snapshot("*");
         self.0.push(vec![snapshot], None);

@@ -22,8 +22,10 @@ pub enum Mode {
     /// `Remove`, `Add`, `Update`, `Delete`, `Reconcile`, in that order.
     Incremental,
     /// `Update`, then a `Set` if a pod came or went.
+    #[cfg_attr(not(test), expect(dead_code, reason = "the node consumes only incremental messages"))]
     SnapshotAndUpdates,
     /// A `Set` for any change.
+    #[cfg_attr(not(test), expect(dead_code, reason = "the node consumes only incremental messages"))]
     Snapshot,
 }
 
@@ -46,6 +48,7 @@ pub enum Op {
 pub struct Message {
     pub op: Op,
     /// The source whose input caused it.
+    #[cfg_attr(not(test), expect(dead_code, reason = "the node reads the source from each pod"))]
     pub source: &'static str,
     /// By source, then by full name.
     pub pods: Vec<Arc<Pod>>,
