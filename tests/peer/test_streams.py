@@ -14,7 +14,7 @@ import subprocess
 import termios
 import urllib.parse
 import urllib.request
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -45,7 +45,9 @@ class Kubectl:
 
 
 @contextlib.contextmanager
-def background(peer: Peer, *argv: str, stdin: int = subprocess.DEVNULL, **env: str) -> Iterator[Kubectl]:
+def background(
+    peer: Peer, *argv: str, stdin: int = subprocess.DEVNULL, env: Mapping[str, str] = {}
+) -> Iterator[Kubectl]:
     """Given a terminal as `stdin`, kubectl writes to it too."""
     output = peer.tmp / f"output-{random.getrandbits(64):x}"
     with output.open("wb") as file:
@@ -106,7 +108,7 @@ def test_exec_with_and_without_a_terminal(peer: Peer) -> None:
         terminal = Terminal()
         terminal.resize(31, 97)
         script = "trap 'exit 7' INT; while :; do stty size; sleep 0.2; done"
-        with background(peer, "exec", "-it", "web", "--", "sh", "-c", script, stdin=terminal.device, **env) as shell:
+        with background(peer, "exec", "-it", "web", "--", "sh", "-c", script, stdin=terminal.device, env=env) as shell:
             terminal.expect("31 97")
             terminal.resize(40, 120)
             shell.process.send_signal(signal.SIGWINCH)
@@ -114,7 +116,7 @@ def test_exec_with_and_without_a_terminal(peer: Peer) -> None:
             os.write(terminal.keyboard, b"\x03")
             assert shell.process.wait(DEADLINE) == 7
 
-        with background(peer, "exec", "web", "--", "sh", "-c", "echo pid $$; exec sleep 1000", **env) as abandoned:
+        with background(peer, "exec", "web", "--", "sh", "-c", "echo pid $$; exec sleep 1000", env=env) as abandoned:
             pid = abandoned.expect(r"pid (\d+)\n")[1]
         gone = f"until [ ! -e /proc/{pid} ]; do sleep 0.1; done"
         peer.kubectl("exec", "web", "--", "timeout", int(DEADLINE), "sh", "-c", gone)
@@ -151,7 +153,7 @@ def test_attach(peer: Peer) -> None:
     for number, env in enumerate(TRANSPORTS):
         terminal = Terminal()
         terminal.resize(30 + number, 90)
-        with background(peer, "attach", "-it", "shell", stdin=terminal.device, **env):
+        with background(peer, "attach", "-it", "shell", stdin=terminal.device, env=env):
             terminal.expect("command prompt")
             os.write(terminal.keyboard, b"until [ \"$(stty size)\" = '%d 90' ]; do sleep 0.1; done; " % (30 + number))
             os.write(terminal.keyboard, b"visits=$((visits + 1)); echo visit-$visits\r")
@@ -166,7 +168,9 @@ def test_attach(peer: Peer) -> None:
 
 def test_port_forward(peer: Peer) -> None:
     peer.start_node()
-    script = "seq 300000 > /large; nc -ll -p 7 -e wc -c & nc -ll -p 8 -e sleep 1000 & exec httpd -f -p '[::1]:8080' -h /"
+    script = (
+        "seq 300000 > /large; nc -ll -p 7 -e wc -c & nc -ll -p 8 -e sleep 1000 & exec httpd -f -p '[::1]:8080' -h /"
+    )
     peer.run_pod("web", script)
     listening = "until [ $(netstat -ltn | grep -c LISTEN) = 3 ]; do sleep 0.1; done"
     peer.kubectl("exec", "web", "--", "sh", "-c", listening)
@@ -177,7 +181,7 @@ def test_port_forward(peer: Peer) -> None:
             return bool(response.read() == want)
 
     for env in TRANSPORTS:
-        with background(peer, "port-forward", "web", ":8080", ":7", ":8", ":9", **env) as forwarder:
+        with background(peer, "port-forward", "web", ":8080", ":7", ":8", ":9", env=env) as forwarder:
             ports = [forwarder.expect(rf"127.0.0.1:(\d+) -> {port}\n")[1] for port in (8080, 7, 8, 9)]
             web, counter, silent, closed = ports
             with ThreadPoolExecutor(6) as pool:

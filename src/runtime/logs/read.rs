@@ -181,7 +181,7 @@ impl Cursor {
                 return Ok(None);
             }
             self.files.pop_front();
-            self.restart();
+            self.move_to(0);
         }
         Ok(Some(self.decoder.decode(&block[..length])))
     }
@@ -189,16 +189,18 @@ impl Cursor {
     fn read_block(&mut self, block: &mut [u8]) -> Result<usize> {
         let Some(Part { file, .. }) = self.files.front() else { return Ok(0) };
         let length = file.read_at(block, self.offset).cannot("read", &self.path)?;
-        if length == 0 && file.metadata().is_ok_and(|truncated| truncated.len() < self.offset) {
-            self.restart();
-            return self.read_block(block);
+        if length == 0
+            && let Some(end) = file.metadata().ok().map(|file| file.len()).filter(|end| *end < self.offset)
+        {
+            // On a full disk the writer takes back half a record, and a person may empty the file.
+            self.move_to(end);
         }
         self.offset += length as u64;
         Ok(length)
     }
 
-    fn restart(&mut self) {
-        self.offset = 0;
+    fn move_to(&mut self, offset: u64) {
+        self.offset = offset;
         self.decoder.pending.clear();
     }
 }
@@ -307,6 +309,19 @@ mod tests {
             assert_eq!(read(&path, options.clone(), Box::pin(std::future::pending())), want, "{options:?}");
         }
         assert_eq!(read(&dir.path().join("1.log"), all(), Box::pin(async {})), "");
+    }
+
+    #[test]
+    fn a_record_that_is_taken_back_repeats_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let (path, whole) = (dir.path().join("0.log"), record(1, "F", "one"));
+        append(&path, &format!("{whole}1970-01"));
+        let mut cursor = Cursor::open(path.clone(), LogOptions::default()).unwrap();
+        assert_eq!(cursor.read().unwrap().unwrap(), b"one\n");
+        File::options().write(true).open(&path).unwrap().set_len(whole.len() as u64).unwrap();
+        assert_eq!(cursor.read().unwrap(), None);
+        append(&path, &record(2, "F", "two"));
+        assert_eq!(cursor.read().unwrap().unwrap(), b"two\n");
     }
 
     #[test]
