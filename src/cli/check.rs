@@ -7,7 +7,7 @@ use std::process::ExitCode;
 use serde_json::{Value, json};
 
 use super::flags::Flags;
-use crate::manifest::{self, Document, MAX_BYTES};
+use crate::manifest::{self, Document, MAX_BYTES, Manifest};
 use crate::model::fields::Struct;
 use crate::model::{Pod, defaults, gates, validate};
 use crate::node::support;
@@ -98,12 +98,16 @@ impl Findings {
 
     fn file(&mut self, path: &Path) {
         let origin = if path == "-" { "<stdin>".into() } else { path.to_string_lossy() };
-        let (documents, problems) = match read(path) {
-            Ok(bytes) => manifest::read_partly(&origin, &bytes),
+        let Manifest { documents, problems, repeated_keys } = match read(path) {
+            Ok(bytes) => manifest::read(&origin, &bytes),
             Err(error) => return self.fail(&error.to_string()),
         };
         if documents.is_empty() && problems.is_empty() {
             self.warn(&format!("{origin}: warning: no objects here"));
+        }
+        for mut repeated in repeated_keys {
+            repeated.message.insert_str(0, "warning: ");
+            self.warn(&repeated.to_string());
         }
         problems.iter().for_each(|problem| self.fail(&problem.to_string()));
         documents.into_iter().for_each(|document| self.object(document));

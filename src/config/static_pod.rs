@@ -5,9 +5,11 @@ use std::sync::Arc;
 use serde_json::{Value, json};
 
 use super::merge::LOCAL_ANNOTATIONS;
-use crate::manifest::{self, Document, Problem};
+use crate::manifest::{self, Document, Manifest, Problem};
 use crate::model::{CONFIG_HASH, FieldError, Object, Pod, VolumeSource, defaults, validate};
 use crate::sys::sha256_hex;
+
+pub const REPEATED_KEY: &str = "RepeatedKey";
 
 /// An event quotes this many of a manifest's problems.
 const QUOTED_PROBLEMS: usize = 3;
@@ -45,12 +47,15 @@ pub struct Contents {
     pub items: Vec<Item>,
     /// The kinds that were passed over, once each.
     pub other_kinds: Vec<String>,
+    /// The text of a `REPEATED_KEY` event.
+    pub repeated_keys: Option<String>,
 }
 
 /// One bad object fails the whole manifest. The error is the text of an event.
 pub fn read(origin: &Origin, bytes: &[u8]) -> Result<Contents, String> {
-    let (mut contents, mut problems) = (Contents::default(), Vec::new());
-    for document in manifest::read(origin.shown, bytes).map_err(|problems| summary(&problems))? {
+    let Manifest { documents, mut problems, repeated_keys } = manifest::read(origin.shown, bytes);
+    let mut contents = Contents::default();
+    for document in documents {
         let kind = document.value["kind"].as_str().unwrap_or_default();
         let item = match (document.value["apiVersion"].as_str(), kind) {
             (Some("v1"), "Pod") => static_pod(&document, origin),
@@ -68,7 +73,13 @@ pub fn read(origin: &Origin, bytes: &[u8]) -> Result<Contents, String> {
             Err(errors) => problems.extend(errors.iter().map(|error| document.problem(error))),
         }
     }
-    if problems.is_empty() { Ok(contents) } else { Err(summary(&problems)) }
+    if problems.is_empty() {
+        contents.repeated_keys = (!repeated_keys.is_empty()).then(|| summary(&repeated_keys));
+        return Ok(contents);
+    }
+    // A repeated key may be the cause.
+    problems.extend(repeated_keys);
+    Err(summary(&problems))
 }
 
 fn summary(problems: &[Problem]) -> String {

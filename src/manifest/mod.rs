@@ -1,6 +1,7 @@
 //! YAML and JSON text to objects, with file and line.
 
 mod json;
+mod metered;
 mod scalar;
 mod strict;
 mod suggest;
@@ -61,21 +62,27 @@ pub fn values(bytes: &[u8]) -> Result<Vec<Value>> {
     }
 }
 
-/// The objects of a manifest, with lists flattened and every field's name and type checked.
-pub fn read(origin: &str, bytes: &[u8]) -> Result<Vec<Document>, Vec<Problem>> {
-    let (documents, problems) = read_partly(origin, bytes);
-    if problems.is_empty() { Ok(documents) } else { Err(problems) }
+pub struct Manifest {
+    /// The objects with nothing wrong, also when others have problems.
+    pub documents: Vec<Document>,
+    pub problems: Vec<Problem>,
+    /// Keys given twice. Kubernetes keeps the last, and so does this.
+    pub repeated_keys: Vec<Problem>,
 }
 
-/// Like `read`, but also gives the sound objects of a file that has problems.
-pub fn read_partly(origin: &str, bytes: &[u8]) -> (Vec<Document>, Vec<Problem>) {
-    let (nodes, faults) = match parse(bytes) {
-        Ok(tree) => strict::objects(tree.documents, tree.repeated_keys),
-        Err(fault) => (Vec::new(), vec![fault]),
+/// Flattens lists, and checks every field's name and type.
+pub fn read(origin: &str, bytes: &[u8]) -> Manifest {
+    let ((nodes, faults), repeated_keys) = match parse(bytes) {
+        Ok(tree) => (strict::objects(tree.documents), tree.repeated_keys),
+        Err(fault) => ((Vec::new(), vec![fault]), Vec::new()),
     };
     let document = |Node { value, lines }| Document { value, origin: origin.into(), lines };
     let problem = |Fault { line, message }| Problem { origin: origin.into(), line, message };
-    (nodes.into_iter().map(document).collect(), faults.into_iter().map(problem).collect())
+    Manifest {
+        documents: nodes.into_iter().map(document).collect(),
+        problems: faults.into_iter().map(problem).collect(),
+        repeated_keys: repeated_keys.into_iter().map(problem).collect(),
+    }
 }
 
 fn parse(bytes: &[u8]) -> Result<tree::Tree, Fault> {

@@ -10,9 +10,9 @@ use crate::model::fields::{Kind, Shape, Struct, Type};
 use crate::model::{Quantity, decode_base64};
 use crate::sys::clock::Timestamp;
 
-/// The objects with nothing wrong, and the faults found, after those given.
-pub fn objects(documents: Vec<Node>, faults: Vec<Fault>) -> (Vec<Node>, Vec<Fault>) {
-    let mut checker = Checker { faults, ..Checker::default() };
+/// The objects with nothing wrong, and the faults found.
+pub fn objects(documents: Vec<Node>) -> (Vec<Node>, Vec<Fault>) {
+    let mut checker = Checker::default();
     documents.into_iter().for_each(|node| checker.document(node));
     (checker.objects, checker.faults)
 }

@@ -8,7 +8,7 @@ const POD: &str =
     "apiVersion: v1\nkind: Pod\nmetadata:\n  name: web\nspec:\n  containers:\n  - name: c\n    image: i\n";
 
 fn problems(text: &str) -> String {
-    Vec::from_iter(read("f", text.as_bytes()).unwrap_err().iter().map(Problem::to_string)).join("\n")
+    Vec::from_iter(read("f", text.as_bytes()).problems.iter().map(Problem::to_string)).join("\n")
 }
 
 #[test]
@@ -66,10 +66,10 @@ fn finds_the_same_objects_however_they_are_saved() {
         format!("{pod}\n---\n{POD}").into(),
         json!({"apiVersion": "v1", "kind": "List", "items": [pod, {"apiVersion": "v1", "kind": "PodList", "items": [bare]}]}).to_string().into(),
     ] {
-        let found = read("f", &bytes).unwrap().into_iter().map(|document| document.value);
+        let found = read("f", &bytes).documents.into_iter().map(|document| document.value);
         assert_eq!(Vec::from_iter(found), [pod.clone(), pod.clone()], "{}", String::from_utf8_lossy(&bytes));
     }
-    assert!(read("f", b"").unwrap().is_empty());
+    assert!(read("f", b"").documents.is_empty() && problems("").is_empty());
 }
 
 #[test]
@@ -93,7 +93,6 @@ fn problems_give_the_line_and_the_remedy() {
             "f:11: spec.containers[0].resources.limits[memory]: expected a quantity",
         ),
         ("  priority: 2147483648", "expected a 32-bit whole number"),
-        ("    image: j", "f:9: the key \"image\" is given twice."),
         ("  hostname:\u{a0}a\n  subdomain: b", "no-break space"),
         ("  os:\n\tname: linux", "f:10: invalid YAML"),
         ("  hostname: \"\\q\"", "unknown escape"),
@@ -125,7 +124,7 @@ fn problems_give_the_line_and_the_remedy() {
 #[test]
 fn a_field_path_finds_its_line() {
     let text = format!("{POD}    resources:\n      limits:\n        a: 1\n        a.b/c: 1\n");
-    let document = read("f", text.as_bytes()).unwrap().remove(0);
+    let document = read("f", text.as_bytes()).documents.remove(0);
     for (field, line) in [
         ("metadata.name", 4),
         ("spec.containers[0].image", 8),
@@ -144,6 +143,9 @@ fn size_depth_and_expansion_are_limited() {
     for (text, want) in [
         (" ".repeat((10 << 20) + 1), "larger than the limit"),
         ("- ".repeat(200), "nested deeper"),
+        (format!("a:\n- [{}", "a,".repeat(60_000)), "f:2: the brackets or braces after this hold more than"),
+        (format!("%A{}\n---", " a".repeat(600)), "the directive is longer"),
+        ("- {}\n".repeat(40_000), "over the limit of 250000 values"),
         (format!("{}1{}", "{\"a\":".repeat(50_000), "}".repeat(50_000)), "nested deeper"),
         (format!("- &a0 x\n{nesting}"), "nested deeper"),
         (format!("- &a0 x\n{doubling}"), "with aliases expanded"),
@@ -152,7 +154,32 @@ fn size_depth_and_expansion_are_limited() {
         let found = problems(&text);
         assert!(found.contains(want), "{text:.40}: {found}");
     }
-    assert_eq!(read("f", "1\n---\n".repeat(500).as_bytes()).unwrap_err().len(), tree::MAX_FAULTS);
+    assert_eq!(read("f", "1\n---\n".repeat(500).as_bytes()).problems.len(), tree::MAX_FAULTS);
+}
+
+#[test]
+fn long_text_does_not_count_as_reading_ahead() {
+    let table = " a, [b],\n".repeat(metered::MAX_AHEAD + 1);
+    for text in [format!("a: |\n{table}"), format!("{{a: '{table}'}}"), format!("a: b\n{table}")] {
+        assert!(values(text.as_bytes()).unwrap()[0]["a"].is_string(), "{text:.9}");
+    }
+}
+
+#[test]
+fn of_a_repeated_key_the_last_counts_and_both_lines_are_named() {
+    let warnings = |text: &str| {
+        let Manifest { documents, problems, repeated_keys } = read("f", text.as_bytes());
+        assert!(problems.is_empty() && documents.len() == 1, "{problems:?}");
+        assert_eq!(documents[0].value["spec"]["containers"][0]["image"], "j");
+        Vec::from_iter(repeated_keys.iter().map(Problem::to_string))
+    };
+    let want = "f:9: the key \"image\" is on lines 8 and 9, and only the last counts. Remove one.";
+    assert_eq!(warnings(&format!("{POD}    image: j\n")), [want]);
+    let joined = warnings(&format!("{POD}{}", POD.replace("image: i", "image: j")));
+    assert!(joined[3].contains("\"spec\" is on lines 5 and 13") && joined[3].contains("`---`"), "{joined:?}");
+    let json = r#"{"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [{"image": 1, "image": "j"}]}}"#;
+    assert_eq!(warnings(json).len(), 1);
+    assert!(warnings(&POD.replace("image: i", "<<: {image: i}\n    image: j")).is_empty());
 }
 
 #[test]
@@ -171,7 +198,7 @@ fn damaged_text_never_panics() {
         }
         let text = text.concat();
         let last = text.lines().count() + 1;
-        for problem in read_partly("f", text.as_bytes()).1 {
+        for problem in read("f", text.as_bytes()).problems {
             assert!((1..=last).contains(&(problem.line as usize)), "{problem} in {text:?}");
         }
     }

@@ -1,5 +1,7 @@
 //! Bytes to text: UTF-8, or UTF-16 with a byte-order mark, as Kubernetes accepts.
 
+use std::borrow::Cow;
+
 use super::MAX_BYTES;
 use super::tree::Fault;
 
@@ -9,10 +11,10 @@ pub fn decode(bytes: &[u8]) -> Result<String, Fault> {
         return Err(Fault::new(1, format!("the text is larger than the limit of {MAX_BYTES} bytes")));
     }
     let text = match bytes {
-        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        _ => String::from_utf8(bytes.to_vec()).map_err(|error| {
-            let line = line_after(bytes.get(..error.utf8_error().valid_up_to()).unwrap_or_default());
+        [0xff, 0xfe, rest @ ..] => utf16(rest, u16::from_le_bytes)?.into(),
+        [0xfe, 0xff, rest @ ..] => utf16(rest, u16::from_be_bytes)?.into(),
+        _ => str::from_utf8(bytes).map(Cow::Borrowed).map_err(|error| {
+            let line = line_after(bytes.get(..error.valid_up_to()).unwrap_or_default());
             Fault::new(line, "the text is not UTF-8. Save the file as UTF-8.")
         })?,
     };

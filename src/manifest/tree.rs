@@ -1,13 +1,16 @@
-//! Builds JSON values, and a record of their lines, from a parser's events. All limits are kept here.
+//! Builds JSON values, and a record of their lines, from a parser's events. It limits their size and nesting.
 
 use serde_json::Value;
 
 use super::MAX_BYTES;
+use super::strict::quote;
 
 /// Below serde_json's 128, so that whatever is read here can be stored as text and read again.
 pub const MAX_DEPTH: usize = 100;
-/// Keys and values in a file, counting each copy that an anchor or alias makes.
-pub const MAX_VALUES: usize = 500_000;
+/// Keys and values in a file, counting each copy that an anchor or alias makes. Each takes about 100 bytes.
+const MAX_VALUES: usize = 250_000;
+/// A map takes as much memory as this many other values.
+const MAP_WEIGHT: usize = 7;
 pub const MAX_FAULTS: usize = 50;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -57,7 +60,7 @@ pub struct Node {
 #[derive(Default)]
 pub struct Tree {
     pub documents: Vec<Node>,
-    /// Keys given twice with different values, of which the last was kept.
+    /// Keys given twice, of which the last was kept.
     pub repeated_keys: Vec<Fault>,
 }
 
@@ -80,8 +83,8 @@ struct Key {
 pub struct Builder {
     tree: Tree,
     open: Vec<Open>,
-    /// By the parser's number for the anchor, which counts up from one.
-    anchors: Vec<Option<Node>>,
+    /// Those of this document, in order of the parser's number for them.
+    anchors: Vec<(usize, Node)>,
     values: usize,
     bytes: u64,
 }
@@ -96,7 +99,10 @@ impl Builder {
     }
 
     pub fn end(&mut self) -> Result<(), Fault> {
-        self.open.pop().map_or(Ok(()), |open| self.add(open.node, open.anchor))
+        let Some(Open { mut node, anchor, .. }) = self.open.pop() else { return Ok(()) };
+        node.lines.children.shrink_to_fit();
+        node.value.as_array_mut().into_iter().for_each(Vec::shrink_to_fit);
+        self.add(node, anchor)
     }
 
     pub fn scalar(&mut self, value: Value, line: u32, anchor: usize) -> Result<(), Fault> {
@@ -116,9 +122,10 @@ impl Builder {
     }
 
     pub fn alias(&mut self, anchor: usize, line: u32) -> Result<(), Fault> {
-        let Some(Some(mut node)) = self.anchors.get(anchor).cloned() else {
+        let Ok(at) = self.anchors.binary_search_by_key(&anchor, |(number, _)| *number) else {
             return Err(Fault::new(line, "an alias must follow the whole of its anchor's value, in the same document"));
         };
+        let mut node = self.anchors[at].1.clone();
         self.charge(&node.value, self.open.len(), line)?;
         node.lines.line = line;
         self.add(node, 0)
@@ -129,14 +136,17 @@ impl Builder {
     }
 
     fn charge(&mut self, value: &Value, depth: usize, line: u32) -> Result<(), Fault> {
-        self.values += 1;
+        self.values += if value.is_object() { MAP_WEIGHT } else { 1 };
         self.bytes += value.as_str().map_or(0, str::len) as u64;
         if depth > MAX_DEPTH {
             return Err(Fault::new(line, format!("values are nested deeper than the limit of {MAX_DEPTH}")));
         }
         if self.values > MAX_VALUES || self.bytes > MAX_BYTES {
             let limit = format!("{MAX_VALUES} values or {MAX_BYTES} bytes");
-            return Err(Fault::new(line, format!("with aliases expanded, the file is over the limit of {limit}")));
+            return Err(Fault::new(
+                line,
+                format!("with aliases expanded, the file is over the limit of {limit}. Split it."),
+            ));
         }
         match value {
             Value::Array(items) => items.iter().try_for_each(|item| self.charge(item, depth + 1, line)),
@@ -152,9 +162,10 @@ impl Builder {
     fn add(&mut self, node: Node, anchor: usize) -> Result<(), Fault> {
         if anchor != 0 {
             self.charge(&node.value, 0, node.lines.line)?;
-            self.anchors.resize(self.anchors.len().max(anchor + 1), None);
-            self.anchors[anchor] = Some(node.clone());
+            let at = self.anchors.partition_point(|(number, _)| *number < anchor);
+            self.anchors.insert(at, (anchor, node.clone()));
         }
+        let is_top = self.open.len() == 1;
         let Some(open) = self.open.last_mut() else {
             self.anchors.clear();
             self.tree.documents.extend((!node.value.is_null()).then_some(node));
@@ -169,10 +180,9 @@ impl Builder {
             None => open.key = Some(Key { line: node.lines.line, name: Some(key_name(node)?) }),
             Some(Key { line, name: None }) => open.merge(node, line, true)?,
             Some(Key { line, name: Some(key) }) => {
-                let differs = open.node.value.get(&key).is_some_and(|old| *old != node.value);
-                if open.merged.remove(&key).is_none() && differs && self.tree.repeated_keys.len() < MAX_FAULTS {
-                    let remedy = "Remove one, or put a `---` line between two objects.";
-                    self.tree.repeated_keys.push(Fault::new(line, format!("the key {key:?} is given twice. {remedy}")));
+                let repeated = open.merged.remove(&key).is_none() && open.node.value.get(&key).is_some();
+                if repeated && self.tree.repeated_keys.len() < MAX_FAULTS {
+                    self.tree.repeated_keys.push(open.repetition(&key, line, is_top));
                 }
                 open.node.value[&key] = node.value;
                 open.node.lines.children.push(Lines { line, key, ..node.lines });
@@ -183,6 +193,13 @@ impl Builder {
 }
 
 impl Open {
+    fn repetition(&self, key: &str, line: u32, is_top: bool) -> Fault {
+        let earlier = self.node.lines.children.iter().rfind(|child| child.key == key).map_or(line, |child| child.line);
+        let remedy = if is_top { "Is a `---` line missing between two objects?" } else { "Remove one." };
+        let key = quote(key);
+        Fault::new(line, format!("the key {key} is on lines {earlier} and {line}, and only the last counts. {remedy}"))
+    }
+
     /// Unlike the YAML standard, and like Kubernetes, a merge overrides the keys written before it.
     fn merge(&mut self, source: Node, line: u32, may_be_list: bool) -> Result<(), Fault> {
         match source.value {

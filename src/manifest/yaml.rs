@@ -1,33 +1,51 @@
 //! YAML documents. saphyr follows YAML 1.2 to the letter, so what Kubernetes forgives is mended and read again.
 
+use std::cell::Cell;
+
 use saphyr_parser::{Event, Parser, ScalarStyle, ScanError};
 use serde_json::{Map, Value};
 
-use super::scalar;
+use super::metered::{self, MAX_AHEAD};
 use super::tree::{Builder, Fault, Tree};
+use super::{MAX_BYTES, scalar};
 
 /// How much text may be read again for the sake of mending.
 const MAX_REREAD_BYTES: usize = 16 << 20;
+/// The scanner keeps each word of a directive, and copies a `%TAG` for each use.
+const MAX_DIRECTIVE_BYTES: usize = 1024;
 const PADDING: &str = "                                ";
 
 pub fn parse(mut text: String) -> Result<Tree, Fault> {
+    if let Some(at) = text.lines().position(|line| line.starts_with('%') && line.len() > MAX_DIRECTIVE_BYTES) {
+        return Err(Fault::new(
+            at + 1,
+            format!("the directive is longer than the limit of {MAX_DIRECTIVE_BYTES} bytes"),
+        ));
+    }
     let mut reread = 0;
     loop {
         let mut builder = Builder::default();
         let Some(error) = build(&text, &mut builder)? else { return Ok(builder.finish()) };
+        drop(builder);
         reread += text.len();
-        text = mend(&text, &error).filter(|_| reread <= MAX_REREAD_BYTES).ok_or_else(|| explain(&text, &error))?;
+        let mended = if reread <= MAX_REREAD_BYTES { mend(&text, &error) } else { None };
+        text = mended.ok_or_else(|| explain(&text, &error))?;
     }
 }
 
 /// Returns the syntax error that stopped it, if any.
 fn build(text: &str, builder: &mut Builder) -> Result<Option<ScanError>, Fault> {
-    for event in Parser::new_from_str(text) {
+    let (ahead, mut line) = (Cell::new(0), 1);
+    for event in Parser::new(metered::input(text, &ahead)) {
+        if ahead.replace(0) > MAX_AHEAD {
+            let limit = format!("the limit of {MAX_AHEAD} words and signs");
+            return Err(Fault::new(line, format!("the brackets or braces after this hold more than {limit}")));
+        }
         let (event, span) = match event {
             Ok(event) => event,
             Err(error) => return Ok(Some(error)),
         };
-        let line = u32::try_from(span.start.line()).unwrap_or(u32::MAX);
+        line = u32::try_from(span.start.line()).unwrap_or(u32::MAX);
         match event {
             Event::MappingStart(anchor, _) => builder.begin(Value::Object(Map::new()), line, anchor)?,
             Event::SequenceStart(anchor, _) => builder.begin(Value::Array(Vec::new()), line, anchor)?,
@@ -70,12 +88,16 @@ fn mend(text: &str, error: &ScanError) -> Option<String> {
         }
         "while parsing a quoted scalar, found unknown escape character" => {
             let (quoted, after) = rest.split_at_checked(closing_quote(rest)?)?;
-            let pieces = Vec::from_iter(quoted.split(r"\\").map(|piece| piece.replace(r"\'", "'")));
-            Some([before, lead, &pieces.join(r"\\"), after].concat()).filter(|mended| mended != text)
+            let mut mended = [before, lead].concat();
+            for piece in quoted.split_inclusive(r"\\") {
+                mended.push_str(&piece.replace(r"\'", "'"));
+            }
+            Some(mended + after).filter(|mended| mended != text)
         }
         "invalid indentation in quoted scalar" => {
             let (quoted, after) = rest.split_at_checked(closing_quote(rest)?)?;
-            Some([before, lead, &quoted.replace('\n', &["\n", PADDING].concat()), after].concat())
+            let fits = (text.len() + quoted.lines().count() * PADDING.len()) as u64 <= MAX_BYTES;
+            fits.then(|| [before, lead, &quoted.replace('\n', &["\n", PADDING].concat()), after].concat())
         }
         "comments must be separated from other tokens by whitespace" if rest.starts_with('#') => {
             Some([before, lead, " ", rest].concat())

@@ -61,10 +61,6 @@ impl Object {
         Ok(Self { kind: field(value, "kind")?, metadata: field(value, "metadata")?, json: Json::new(value)? })
     }
 
-    pub fn from_json(json: &str) -> Result<Self> {
-        Self::from_value(&serde_json::from_str(json)?)
-    }
-
     pub fn json(&self) -> &str {
         &self.json.0
     }

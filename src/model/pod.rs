@@ -33,10 +33,6 @@ impl Pod {
         })
     }
 
-    pub fn from_json(json: &str) -> Result<Self> {
-        Self::from_value(&serde_json::from_str(json)?)
-    }
-
     pub fn json(&self) -> &str {
         &self.json.0
     }

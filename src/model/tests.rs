@@ -16,7 +16,7 @@ fn a_pod_keeps_unknown_fields_and_takes_null_for_absent() {
     });
     let kept = value.clone();
     value["metadata"]["managedFields"] = json!([{}]);
-    let pod = Pod::from_json(&value.to_string()).unwrap();
+    let pod = Pod::from_value(&value).unwrap();
     assert_eq!((pod.to_value(), pod.spec.host_pid, pod.spec.restart_policy), (kept, true, RestartPolicy::Always));
     assert_eq!(pod.spec.volumes[0].source, VolumeSource::Other("nfs".into()));
     let error = Pod::from_value(&json!({"spec": {"securityContext": {"runAsUser": -1}}})).unwrap_err();

@@ -101,3 +101,31 @@ fn misuse_points_to_the_help() {
         assert!(code == 1 && errors.contains("coracle check --help"), "{args:?}: {errors}");
     }
 }
+
+#[test]
+fn a_repeated_key_is_a_warning() {
+    let (code, out, errors) = check_text(&[], &format!("{POD}    image: i:2\n"));
+    assert_eq!((code, out.as_str()), (0, "1 valid object, 0 errors, 1 warning\n"));
+    assert!(errors.starts_with("<stdin>:9: warning: the key \"image\" is on lines 8 and 9"), "{errors}");
+}
+
+#[test]
+fn the_largest_files_are_refused_in_64_mib() {
+    let dir = tempfile::tempdir().unwrap();
+    for (start, piece, end) in [
+        ("[[", "a,", ""),
+        ("{a: [", "? ", ""),
+        ("a: [", "a,", ""),
+        ("", "- a: {b: [c]}\n", ""),
+        ("{\"a\": [", "{\"b\":1},", "1]}"),
+        ("%A", " a", ""),
+    ] {
+        let text = [start, &piece.repeat(((10 << 20) - 20) / piece.len()), end].concat();
+        fs::write(dir.path().join("big"), text).unwrap();
+        let script = "ulimit -d 65536; exec \"$0\" check big";
+        let mut command = Command::new("sh");
+        let done = command.args(["-c", script, env!("CARGO_BIN_EXE_coracle")]).current_dir(&dir).output().unwrap();
+        let errors = String::from_utf8_lossy(&done.stderr);
+        assert!(done.status.code() == Some(1) && errors.contains("the limit of"), "{start}{piece}: {errors}");
+    }
+}

@@ -16,7 +16,7 @@ use self::ledger::Entry;
 use self::scan::{Scanner, UNREADABLE, UNSUPPORTED_KIND};
 use self::watch::Watches;
 use super::last_good::LastGood;
-use super::static_pod::Item;
+use super::static_pod::{Item, REPEATED_KEY};
 use super::{Op, Source};
 use crate::api::events::Subject;
 use crate::model::Object;
@@ -165,7 +165,7 @@ impl Reader {
     }
 
     fn warn(&mut self, warning: Warning) {
-        self.all_well &= warning.reason == UNSUPPORTED_KIND;
+        self.all_well &= [UNSUPPORTED_KIND, REPEATED_KEY].contains(&warning.reason);
         let subject = warning.subject.unwrap_or_else(|| Subject::node(&self.folder.node_name));
         self.source.shared.events.warning(&subject, warning.reason, warning.message);
     }

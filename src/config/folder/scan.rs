@@ -249,6 +249,8 @@ impl Scanner {
             self.warnings.push(Warning::about(&[], UNSUPPORTED_KIND, message));
         }
         self.ledger.set_items(at, contents.items);
+        let warning = |message| Warning::about(&self.ledger.files[at].entries, static_pod::REPEATED_KEY, message);
+        self.warnings.extend(contents.repeated_keys.map(warning));
         Ok(())
     }
 }

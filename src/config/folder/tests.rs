@@ -117,6 +117,15 @@ impl Rig {
 }
 
 #[test]
+fn a_repeated_key_is_read_as_kubernetes_does_with_an_event() {
+    let mut rig = Rig::new("m");
+    rig.write("m/two.yaml", &(manifest("a", "one") + &manifest("b", "one")));
+    assert_eq!(rig.start(), "Add file [b-edge1]");
+    let warning = rig.warning(1);
+    assert!(warning.starts_with("RepeatedKey: /m/two.yaml:9:") && warning.contains("`---`"), "{warning}");
+}
+
+#[test]
 fn edits_and_renames_replace_a_pod_and_a_removal_waits() {
     let mut rig = Rig::with_web();
     rig.write("m/web.yaml", &manifest("web", "two"));

@@ -74,11 +74,14 @@ impl Url {
         self.uri.to_string().into_bytes()
     }
 
-    fn pods(&self, text: &[u8]) -> Result<Vec<Arc<Pod>>, String> {
+    /// With the text of an event, if keys are repeated.
+    fn pods(&self, text: &[u8]) -> Result<(Vec<Arc<Pod>>, Option<String>), String> {
         let origin =
             Origin { shown: &self.shown, location: &self.location(), node_name: &self.node_name, is_file: false };
-        let items = static_pod::read(&origin, text)?.items.into_iter();
-        Ok(items.filter_map(|item| if let Item::Pod(pod) = item { Some(pod) } else { None }).collect())
+        let contents = static_pod::read(&origin, text)?;
+        let pods =
+            contents.items.into_iter().filter_map(|item| if let Item::Pod(pod) = item { Some(pod) } else { None });
+        Ok((pods.collect(), contents.repeated_keys))
     }
 }
 
@@ -188,7 +191,7 @@ fn restore(url: &Url, records: &LastGood, _digest: &str) -> Result<Reading> {
     let mut reading = Reading::default();
     let restored = records.restore(&mut |location, text| {
         let wanted = location == url.location();
-        if let Some(Ok(pods)) = wanted.then(|| url.pods(text)) {
+        if let Some(Ok((pods, _))) = wanted.then(|| url.pods(text)) {
             (reading.digest, reading.pods) = (Some(sha256_hex(text)), Some(pods));
         }
         wanted
@@ -202,7 +205,10 @@ fn poll(url: &Url, records: &LastGood, last_digest: &str) -> Result<Reading> {
         return Ok(Reading::default());
     };
     let (pods, warning) = match url.pods(&text) {
-        Ok(pods) => (Some(pods), unrecorded(records.save(&url.location(), &text))),
+        Ok((pods, repeated_keys)) => {
+            let unsaved = unrecorded(records.save(&url.location(), &text));
+            (Some(pods), unsaved.or(repeated_keys.map(|message| (static_pod::REPEATED_KEY, message))))
+        }
         Err(problem) => {
             let message = format!("{}. The URL's pods stay as they are", problem.trim_end_matches('.'));
             (None, Some((FAILED_VALIDATION, message)))

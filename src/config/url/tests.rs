@@ -77,6 +77,7 @@ fn pods_follow_good_answers_and_outlast_bad_ones() {
         ("a login page", 200, "<html>Welcome</html>", "", 5),
         ("the machine's own files", 200, &manifest("a", "host"), "", 6),
         ("a list", 200, &list("main"), "Remove http [a-edge1]; Add http [b-edge1 c-edge1]", 6),
+        ("a repeated key", 200, &format!("kind: Pod\n{a}"), "Remove http [b-edge1 c-edge1]; Add http [a-edge1]", 7),
     ] {
         rig.serve(status, body);
         assert_eq!((step(&mut poller, poll).as_str(), warnings(&rig.events).len()), (want, events), "{why}");

@@ -36,7 +36,7 @@ fn mirror(uid: &str, version: u32, hash: &str) -> Object {
 
 fn view(object: &Object, phase: Phase, released: bool) -> PodView {
     PodView {
-        pod: Arc::new(Pod::from_json(object.json()).unwrap()),
+        pod: Arc::new(Pod::from_value(&object.to_value()).unwrap()),
         status: Rc::new(PodStatus { phase, ..PodStatus::default() }),
         runtime: Rc::new(PodRuntime { released, ..PodRuntime::default() }),
     }
