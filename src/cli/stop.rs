@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::client;
 use super::flags::Flags;
+use crate::net;
 use crate::node::objects::Objects;
 use crate::node::{Facts, Home, Services, Supervisor};
 use crate::sys::Result;
@@ -67,7 +68,9 @@ fn take_over(dirs: &Dirs) -> Result<Home> {
 
 /// Stands in for an agent that has left pods or a keeper running.
 async fn stop_pods(home: &Home) -> Result<()> {
-    let node = home.start(Services::default(), Objects::new(None), Facts::default()).await?;
+    // The hooks of a `hostNetwork` pod call the node's address.
+    let facts = Facts { ip: net::node_address(), ..Facts::default() };
+    let node = home.start(Services::default(), Objects::new(None), facts).await?;
     Supervisor::open(node.clone(), false).await?.halt().await;
     node.keeper().shutdown().await
 }

@@ -13,6 +13,8 @@ pub const CONFIG_SOURCE: &str = "kubernetes.io/config.source";
 pub const CONFIG_HASH: &str = "kubernetes.io/config.hash";
 pub const CONFIG_MIRROR: &str = "kubernetes.io/config.mirror";
 
+const SYSTEM_CRITICAL_PRIORITY: i32 = 2_000_000_000;
+
 /// The views are for reading: changing one does not change the JSON.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pod {
@@ -53,6 +55,11 @@ impl Pod {
     /// A mirror is not static, though it carries its static pod's annotations.
     pub fn is_static(&self) -> bool {
         !matches!(self.source(), "" | "api") && !self.is_mirror()
+    }
+
+    /// Whether the node never evicts it. Nothing would replace a static pod.
+    pub fn is_critical(&self) -> bool {
+        self.is_static() || self.spec.priority >= Some(SYSTEM_CRITICAL_PRIORITY)
     }
 
     pub fn is_mirror(&self) -> bool {

@@ -72,13 +72,11 @@ impl Ledger {
         remove_file(&record_of(&self.run_dir))
     }
 
-    /// The records go last: while they exist, the next agent knows to finish this.
+    /// The records go last: while they exist, the next agent knows to finish this. The one on the tmpfs goes even
+    /// after a failure, or the next agent could take up this pod in place of its successor.
     pub fn erase(&self) -> Result<()> {
-        for dir in [&self.log_dir, &self.run_dir, &self.state_dir] {
-            mount::remove_tree(dir)?;
-        }
-        remove_file(&record_of(&self.state_dir))?;
-        self.close()
+        let [logs, run, state] = [&self.log_dir, &self.run_dir, &self.state_dir].map(|dir| mount::remove_tree(dir));
+        logs.and(run).and(state).and_then(|()| remove_file(&record_of(&self.state_dir))).and(self.close())
     }
 }
 
@@ -107,8 +105,10 @@ pub fn sweep(dirs: &Dirs, wanted: &[String]) -> Result<Vec<String>> {
         let suffix = format!("_{key}");
         let log = files::list(&dirs.logs)?.into_iter().find(|log| log.as_encoded_bytes().ends_with(suffix.as_bytes()));
         let log_dir = dirs.logs.join(log.unwrap_or(suffix.into()));
-        Ledger { run_dir: run.join(&key), state_dir: state.join(&key), log_dir }.erase()?;
-        remove_file(&state.join(format!("{key}.json.tmp")))?;
+        let erased = Ledger { run_dir: run.join(&key), state_dir: state.join(&key), log_dir }.erase();
+        if let Err(error) = erased.and(remove_file(&state.join(format!("{key}.json.tmp")))) {
+            log::warn!("cannot clear away a pod that is gone: {}", printable(&error.to_string()));
+        }
         swept.push(key);
     }
     Ok(swept)

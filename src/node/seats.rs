@@ -38,6 +38,8 @@ pub struct Seat {
     claims: RefCell<Vec<Arc<Pod>>>,
     /// Left running by an earlier agent, and not yet named or dropped by a source.
     pub inherited: RefCell<Option<Arc<Pod>>>,
+    /// The last version of the pod that a source has just withdrawn.
+    pub dropped: Cell<Option<Arc<Pod>>>,
     /// The admitted pod whose resources and ports count as taken.
     holder: RefCell<Option<Arc<Pod>>>,
     /// The node's facts or the folder's objects have changed.
@@ -61,7 +63,8 @@ impl Seat {
     /// Replaces what `source` wants here.
     pub fn claim(&self, source: &str, pod: Option<Arc<Pod>>) {
         let mut claims = self.claims.borrow_mut();
-        claims.retain(|claim| claim.source() != source);
+        let old = claims.iter().position(|claim| claim.source() == source).map(|at| claims.remove(at));
+        self.dropped.set(old.filter(|_| pod.is_none()));
         claims.extend(pod);
         self.inherited.take();
         self.bell.ring();

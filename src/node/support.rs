@@ -150,6 +150,12 @@ const GAPS: &[Gap] = &[
         |value| value != "Always",
         "A container's own policy can only be Always, which makes an init container a sidecar.",
     ),
+    refused(
+        &["container.lifecycle"],
+        "stopSignal",
+        |name| name.as_str().and_then(crate::runtime::signal_number).is_none(),
+        "It must name a signal, such as SIGINT.",
+    ),
     refused(&["container"], "restartPolicyRules", is_set, "Restart rules are not implemented."),
     warned(&["container"], "resizePolicy", is_set, "A running container is not resized."),
     refused(

@@ -110,7 +110,7 @@ fn a_repeated_key_is_a_warning() {
 }
 
 #[test]
-fn the_largest_files_are_refused_in_64_mib() {
+fn files_that_would_fill_the_memory_are_refused_in_64_mib() {
     let dir = tempfile::tempdir().unwrap();
     for (start, piece, end) in [
         ("[[", "a,", ""),
@@ -120,7 +120,7 @@ fn the_largest_files_are_refused_in_64_mib() {
         ("{\"a\": [", "{\"b\":1},", "1]}"),
         ("%A", " a", ""),
     ] {
-        let text = [start, &piece.repeat(((10 << 20) - 20) / piece.len()), end].concat();
+        let text = [start, &piece.repeat((1 << 20) / piece.len()), end].concat();
         fs::write(dir.path().join("big"), text).unwrap();
         let script = "ulimit -d 65536; exec \"$0\" check big";
         let mut command = Command::new("sh");

@@ -88,6 +88,9 @@ fn a_refused_static_pod_runs_once_there_is_room() {
     node.wait_for_phase("first", "Running");
     node.add_pod("second", json!({"containers": [{"sh": "echo in; sleep 9999"}]}));
     assert_eq!(node.wait_for_phase("second", "Failed")["status"]["reason"], "OutOfpods");
+    node.add_pod("first", json!({"containers": [{"sh": "echo edited; sleep 9999"}]}));
+    node.wait_for_log("first", "main", "edited");
+    node.wait_for_phase("second", "Failed");
     node.remove_pod("first");
     node.wait_for_log("second", "main", "in");
 }
@@ -185,6 +188,109 @@ fn killing_the_agent_at_any_point_of_a_start_runs_each_container_once() {
     let mut ran: Vec<u32> = trace(&node).split_whitespace().map(|round| round.parse().unwrap()).collect();
     ran.sort_unstable();
     assert_eq!(ran, (0..25).collect::<Vec<_>>());
+}
+
+#[test]
+fn a_new_agent_frees_a_run_that_the_last_one_left() {
+    let mut node = TestNode::started();
+    node.add_pod("app", json!({"containers": [{"sh": "sleep 9999"}]}));
+    let key = node.wait_for_phase("app", "Running")["metadata"]["uid"].clone();
+    node.kill();
+    let runs = node.state_dir().join("pods").join(key.as_str().unwrap()).join("containers");
+    std::fs::create_dir(runs.join("0".repeat(32))).unwrap();
+    node.start();
+    wait_until("only the live run to be left", || std::fs::read_dir(&runs).unwrap().count() == 1);
+    node.exec("app", "main", "touch /file").success();
+}
+
+#[test]
+fn a_pod_that_is_refused_after_a_reboot_is_erased_with_its_manifest() {
+    let mut node = TestNode::new();
+    node.flags.push("--node-labels=role=a".into());
+    node.start();
+    node.add_pod("app", json!({"nodeSelector": {"role": "a"}, "containers": [{"sh": "sleep 9999"}]}));
+    node.wait_for_phase("app", "Running");
+    node.coracle(&["reset"]).success();
+    node.wait_for_exit();
+    node.flags.clear();
+    node.start();
+    node.wait_for_phase("app", "Failed");
+    node.remove_pod("app");
+    assert_eq!(stored_pods(&node), 0);
+}
+
+#[test]
+fn a_static_pod_names_its_stop_signal() {
+    let node = TestNode::started();
+    let mut spec = tracing(&node, "Always", &POLITE.replace("TERM", "USR1"));
+    spec["containers"][0]["lifecycle"] = json!({"stopSignal": "SIGUSR1"});
+    node.add_pod("app", spec.clone());
+    wait_for_trace(&node, "up ");
+    spec["containers"][0]["lifecycle"] = json!({"stopSignal": "SIGNONE"});
+    node.add_pod("app", spec);
+    node.wait_for_event("EditNotApplied", "lifecycle.stopSignal: It must name a signal");
+    node.remove_pod("app");
+    assert_eq!(trace(&node), "up term ");
+}
+
+/// A node whose state folder is a small file system, with its logs elsewhere.
+fn on_own_disk() -> TestNode {
+    let mut node = TestNode::new();
+    shell(&node, "mkdir $0 && mount -t tmpfs -o size=8m disk $0");
+    node.flags.push(format!("--log-dir={}", node.files().join("logs").display()));
+    node.start();
+    node
+}
+
+/// Runs a script on the node, with the state folder as `$0`.
+#[track_caller]
+fn shell(node: &TestNode, script: &str) -> String {
+    Process::spawn(node.program("sh").args(["-c", script]).arg(node.state_dir())).wait().success()
+}
+
+fn remove_disk(mut node: TestNode) {
+    node.coracle(&["stop"]).success();
+    shell(&node, "mount -o remount,bind,rw $0");
+    node.coracle(&["reset"]).success();
+    node.wait_for_exit();
+    shell(&node, "umount $0");
+}
+
+#[test]
+fn a_full_disk_delays_run_once_work_and_the_record_of_its_end() {
+    let node = on_own_disk();
+    let wait = "echo up >> /host/trace; until test -e /host/go; do sleep 0.1; done";
+    node.add_pod("early", tracing(&node, "OnFailure", wait));
+    wait_for_trace(&node, "up ");
+    shell(&node, "! cat /dev/zero > $0/filler");
+    node.add_pod("late", tracing(&node, "Never", "echo late >> /host/trace"));
+    std::fs::write(node.files().join("go"), "").unwrap();
+    node.wait_for_phase("early", "Succeeded");
+    node.wait_for_event("FailedSave", "No space left");
+    node.wait_for_event("Failed", "No space left");
+    assert_eq!(trace(&node), "up ");
+    shell(&node, "rm $0/filler");
+    node.wait_for_phase("late", "Succeeded");
+    wait_until("both records", || shell(&node, "grep -l Succeeded $0/pods/*.json || true").lines().count() == 2);
+    assert_eq!(trace(&node), "up late ");
+    remove_disk(node);
+}
+
+#[test]
+fn a_read_only_disk_keeps_no_agent_from_its_pods() {
+    let mut node = on_own_disk();
+    node.add_pod("app", tracing(&node, "Always", POLITE));
+    node.add_pod("other", json!({"containers": [{"sh": "sleep 9999"}]}));
+    let id = container_id(&node, "app");
+    node.wait_for_phase("other", "Running");
+    wait_for_trace(&node, "up ");
+    node.kill();
+    shell(&node, "mount -o remount,bind,ro $0");
+    node.start();
+    node.remove_pod("other");
+    assert_eq!(container_id(&node, "app"), id);
+    assert_eq!(shell(&node, "ls $0/run/pods/*.json").lines().count(), 1, "the removed pod would be taken up again");
+    remove_disk(node);
 }
 
 #[test]

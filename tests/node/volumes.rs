@@ -85,12 +85,13 @@ fn empty_dirs_outlast_the_container_and_the_agent_but_not_the_pod() {
 }
 
 #[test]
-fn a_pod_that_outgrows_its_empty_dir_is_evicted() {
+fn a_static_pod_that_outgrows_its_empty_dir_is_warned_and_not_evicted() {
     let node = TestNode::started();
     let volumes = json!([{"name": "work", "emptyDir": {"sizeLimit": "1Mi"}}]);
     node.add_pod("app", mounting(volumes, "mkdir /work/a; head -c 2M /dev/urandom > /work/a/b; exec sleep 1000"));
-    let event = node.wait_for_event("Evicted", "Usage of EmptyDir volume \"work\" exceeds the limit \"1Mi\"");
+    let event = node.wait_for_event("LimitNotEnforced", "Usage of EmptyDir volume \"work\" exceeds the limit \"1Mi\"");
     assert_eq!(event["type"], "Warning");
+    node.wait_for_phase("app", "Running");
 }
 
 #[test]

@@ -129,12 +129,11 @@ impl Slot {
 
     /// Whether the container has ended and its policy gives it no other run.
     pub fn is_done(&self, policy: RestartPolicy) -> bool {
-        let again = self.run.as_ref().is_some_and(|run| run.again);
-        !again
-            && matches!(
-                (policy, self.exit_code()),
-                (RestartPolicy::Never, Some(_)) | (RestartPolicy::OnFailure, Some(0))
-            )
+        self.has_final_exit(policy) && self.run.as_ref().is_some_and(|run| !run.again)
+    }
+
+    pub fn has_final_exit(&self, policy: RestartPolicy) -> bool {
+        matches!((policy, self.exit_code()), (RestartPolicy::Never, Some(_)) | (RestartPolicy::OnFailure, Some(0)))
     }
 }
 
@@ -185,9 +184,16 @@ impl Run {
             image: status.image.clone(),
             image_id: status.image_id.clone(),
             started_at: state.running.as_ref().and_then(|running| running.started_at),
+            again: state.waiting.is_some(),
             end,
             ..Self::default()
         })
+    }
+
+    /// The run before the one that `reported` gives.
+    fn reported_before(status: &ContainerStatus) -> Option<Self> {
+        let end = status.last_state.terminated.as_deref().filter(|_| status.state.waiting.is_none())?;
+        Some(Self { attempt: status.restart_count.checked_sub(1)?, end: Some(end.clone()), ..Self::default() })
     }
 }
 
@@ -236,8 +242,10 @@ impl State {
             }
             if let Some(run) = &mut slot.run {
                 // What init containers prepared went with the old sandbox.
-                run.again = role == Role::Init && pod.spec.restart_policy != RestartPolicy::Never;
+                run.again |= role == Role::Init && pod.spec.restart_policy != RestartPolicy::Never;
                 run.end = Some(run.end.take().unwrap_or_else(|| run.lost(wall)));
+                let before = reported.filter(|status| status.restart_count == run.attempt);
+                slot.previous = before.and_then(Run::reported_before).map(Box::new);
                 interrupted |= pod.spec.restart_policy == RestartPolicy::Never;
             }
         }

@@ -4,7 +4,7 @@ use super::state::{Role, Slot, members};
 use super::{Lifecycle, Run};
 use crate::model::{
     Container, ContainerState, ContainerStatus, Ip, Phase, Pod, PodCondition, PodStatus, RecursiveReadOnly,
-    ResourceRequirements, RestartPolicy, Running, Terminated, VolumeMountStatus, Waiting,
+    ResourceRequirements, Running, Terminated, VolumeMountStatus, Waiting,
 };
 use crate::node::prepare;
 use crate::sys::clock::Timestamp;
@@ -51,16 +51,17 @@ impl Lifecycle {
     /// The run that a container's status gives as its last state.
     pub fn last_run(&self, index: usize) -> Option<&Run> {
         let slot = &self.state.slots[index];
-        let waiting = self.activities[index].waiting.is_some() || self.is_reprieved(index);
+        let waiting = self.activities[index].waiting.is_some() || self.only_seems_done(index);
         slot.run.as_deref().filter(|run| waiting && run.end.is_some()).or(slot.previous.as_deref())
     }
 
-    /// Whether the container has ended but will run again, which its pod's policy may not foresee. The API server
-    /// would take `terminated` as final and refuse every later status, so the container shows as waiting.
-    fn is_reprieved(&self, index: usize) -> bool {
-        self.state.slots[index].run.as_ref().is_some_and(|run| run.again && run.end.is_some())
-            && self.pod.spec.restart_policy != RestartPolicy::Always
-            && self.state.outcome.is_none()
+    /// Whether a container will run again after an exit that its policy makes final. It is shown as waiting: once
+    /// told that it has terminated, the API server would refuse every status in which it has not.
+    fn only_seems_done(&self, index: usize) -> bool {
+        let slot = &self.state.slots[index];
+        let is_main = members(&self.pod).nth(index).is_some_and(|(_, role, _)| role == Role::Main);
+        let policy = self.pod.spec.restart_policy;
+        is_main && self.state.outcome.is_none() && slot.has_final_exit(policy) && !slot.is_done(policy)
     }
 
     fn main_slots(&self) -> impl Iterator<Item = &Slot> {
@@ -117,8 +118,8 @@ impl Lifecycle {
             return waiting(why.clone());
         }
         match self.state.slots[index].run.as_deref() {
-            Some(Run { end: Some(end), .. }) if !self.is_reprieved(index) => terminated(end.clone()),
-            Some(run) if run.end.is_none() && !is_creating(run) => {
+            Some(Run { end: Some(end), .. }) if !self.only_seems_done(index) => terminated(end.clone()),
+            Some(run @ Run { end: None, hooked: true, .. }) => {
                 ContainerState { running: Some(Running { started_at: run.started_at }), ..ContainerState::default() }
             }
             None if self.state.outcome.is_some() && role == Role::Main && self.is_initialized() => {

@@ -9,6 +9,8 @@ use crate::sys::clock::Uptime;
 
 /// Between the stop signal and SIGKILL, however much of the grace period a hook has used.
 const MIN_WINDOW: Duration = Duration::from_secs(2);
+/// A SIGKILL is lost if the keeper is out of reach just then.
+const KILL_AGAIN: Duration = Duration::from_secs(10);
 const MIN_GRACE: Duration = Duration::from_secs(1);
 const DEFAULT_GRACE_SECONDS: i64 = 30;
 
@@ -99,10 +101,13 @@ impl Lifecycle {
 
     pub(super) fn advance_stop(&mut self, index: usize, role: Role, container: &Container, now: Now) {
         let pod_deadline = self.state.ending.as_ref().map(|ending| ending.deadline);
+        let halted = self.cause() == Some(Cause::Halted);
         let Some(run) = self.running_mut(index) else { return };
         if run.stop.is_none() {
             let name = &container.name;
             if let Some(deadline) = pod_deadline {
+                // A clean exit on the stop signal is not finished work.
+                run.again |= halted;
                 self.begin_stop(index, format!("Stopping container {name}"), deadline);
             } else if run.asked_image != container.image && matches!(role, Role::Main | Role::Sidecar) {
                 run.again = true;
@@ -127,7 +132,11 @@ impl Lifecycle {
         }
         if stop.stage == StopStage::Signalled && self.due(deadline.max(stop.signalled + MIN_WINDOW), now) {
             self.actions.push(Action::Signal(index, libc::SIGKILL));
-            stop.stage = StopStage::Killed;
+            (stop.stage, stop.signalled) = (StopStage::Killed, now.uptime);
+        }
+        while stop.stage == StopStage::Killed && self.due(stop.signalled + KILL_AGAIN, now) {
+            self.actions.push(Action::Signal(index, libc::SIGKILL));
+            stop.signalled = now.uptime;
         }
         self.changed |= stop.stage != before;
         if let Some(run) = self.running_mut(index) {

@@ -12,6 +12,7 @@ use crate::node::lifecycle::{Cause, Input, State, pull_back_off};
 use crate::node::seats::{Seat, Seats};
 use crate::node::{PodRuntime, PodView, prepare, pull};
 use crate::sys::clock::{Timestamp, Uptime};
+use crate::sys::pool::DISK;
 
 /// The pod with its first state, or `None` once a refused pod is no longer wanted.
 ///
@@ -36,10 +37,18 @@ pub async fn admit(seats: &Seats, seat: &Seat, mut pod: Arc<Pod>) -> Option<(Arc
                 Err(refusal) => refused = Some(Rc::new(refuse(seats, &pod, &refusal))),
             }
         }
+        seats.hold(seat, None);
         let runtime = Rc::new(PodRuntime { released: true, ..PodRuntime::default() });
         node.publish(&key, refused.clone().map(|status| PodView { pod: pod.clone(), status, runtime }));
         seat.bell.rung().await;
         let Some(wanted) = seat.wanted().filter(|wanted| wanted.key() == key && !seats.halting.get()) else {
+            if !seats.halting.get() {
+                // It may have run before a reboot.
+                let ledger = Ledger::of(node.dirs(), &pod);
+                if let Err(error) = DISK.run(move || ledger.erase()).await {
+                    node.events().warning(&Subject::pod(&pod), "FailedKillPod", error.to_string());
+                }
+            }
             node.publish(&key, None);
             return None;
         };

@@ -14,7 +14,7 @@ use crate::node::{PodContext, prepare, pull};
 use crate::runtime::{self, ContainerSpec, Keeper, Record, Sandbox, logs, signal_number};
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::pool::DISK;
-use crate::sys::{Result, mount, random_u64};
+use crate::sys::{Result, files, mount, random_u64};
 
 /// A running container, for a job to own.
 struct Aim {
@@ -42,8 +42,15 @@ fn launch_of(record: &Record) -> Launch {
 }
 
 impl PodTask {
-    /// Settles the launches that an earlier agent had begun, by what the keeper knows.
+    /// Settles the launches that an earlier agent had begun, by what the keeper knows, and frees the runs that it
+    /// had not got round to.
     pub(super) fn adopt(mut self: Box<Self>, live: &[Record]) -> Box<Self> {
+        let runs = files::list(&self.shared.ledger.state_dir.join("containers")).unwrap_or_default();
+        for id in runs.into_iter().filter_map(|id| id.into_string().ok()) {
+            if !self.life.state().is_live(&id) {
+                self.discard(id);
+            }
+        }
         for index in 0..self.life.state().slots.len() {
             let Some(run) = &self.life.state().slots[index].launching else { continue };
             let input = match live.iter().find(|record| record.id == run.id) {
@@ -202,21 +209,42 @@ async fn prepare_run(
     let id = format!("{:016x}{:016x}", random_u64(), random_u64());
     let log = shared.ledger.log(&container.name, attempt);
     let spec = prepare::container(ctx, container, &image, volumes, sandbox, &id, &log).await;
-    let spec = spec.map_err(|refusal| obstacle(&refusal.reason, &refusal.message))?;
+    let held = spec.map_err(|refusal| obstacle(&refusal.reason, &refusal.message)).and_then(|spec| {
+        node.images().hold(&image, &id).map(|()| spec).map_err(|error| obstacle("CreateContainerError", &error))
+    });
+    let spec = match held {
+        Ok(spec) => spec,
+        Err(obstacle) => {
+            // Each try has a folder of its own. One that stays goes with the pod.
+            let dir = ctx.container_dir(&id);
+            let _ = DISK.run(move || mount::remove_tree(&dir)).await;
+            return Err(obstacle);
+        }
+    };
     for limit in node.cgroups().unenforced(&spec.resources) {
         ctx.events.warning(&Subject::container(&ctx.pod, &container.name), "LimitNotEnforced", limit);
     }
-    node.images().hold(&image, &id).map_err(|error| obstacle("CreateContainerError", &error))?;
     let run = Run {
         id,
         attempt,
         asked_image: container.image.clone(),
-        stop_signal: signal_number(&image.config.stop_signal).unwrap_or(libc::SIGTERM),
+        stop_signal: stop_signal(ctx, container, &image.config.stop_signal),
         image: image.name,
         image_id: image.digest_ref,
         ..Run::default()
     };
     Ok((Box::new(run), Box::new(spec)))
+}
+
+fn stop_signal(ctx: &PodContext, container: &Container, of_image: &str) -> i32 {
+    let own = container.lifecycle.as_ref().map(|lifecycle| lifecycle.stop_signal.as_str());
+    let name = own.into_iter().chain([of_image]).find(|name| !name.is_empty()).unwrap_or("SIGTERM");
+    signal_number(name).unwrap_or_else(|| {
+        let message =
+            format!("There is no signal called \"{name:.64}\", so the container will be stopped with SIGTERM");
+        ctx.events.warning(&Subject::container(&ctx.pod, &container.name), "InvalidStopSignal", message);
+        libc::SIGTERM
+    })
 }
 
 /// Takes a container for lost only on the keeper's word, since starting another could make it run twice.

@@ -7,6 +7,7 @@ mod sandbox;
 
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use smol::future::{FutureExt, pending};
 use smol::lock::Mutex;
@@ -25,6 +26,9 @@ use crate::sys::task::{Task, spawn};
 use crate::sys::{Error, Result};
 use jobs::{Job, Jobs};
 
+/// After a failure, as on a full disk.
+const SAVE_AGAIN: Duration = Duration::from_secs(10);
+
 /// Runs the seat's pods, one after another, until no source wants one there.
 pub async fn occupy(seats: Rc<Seats>, name: String, seat: Rc<Seat>, mut inherited: Option<(Inherited, Vec<Record>)>) {
     loop {
@@ -35,7 +39,10 @@ pub async fn occupy(seats: Rc<Seats>, name: String, seat: Rc<Seat>, mut inherite
                 Some((pod, state)) => PodTask::new(&seats, &seat, pod, state),
                 None => continue,
             },
-            (None, None) => return seats.vacate(&name),
+            (None, None) => {
+                seats.hold(&seat, None);
+                return seats.vacate(&name);
+            }
         };
         task.run().await;
         seat.inherited.take();
@@ -143,12 +150,14 @@ impl PodTask {
         self.follow_seat();
         self.update_status();
         self.publish();
+        let mut save_again = None;
         loop {
             let (actions, deadline) = self.life.poll(now());
             let mut saved = Ok(());
-            if self.life.take_changed() {
+            if self.life.take_changed() || save_again.is_some_and(|at| at <= Uptime::now()) {
                 self.update_status();
-                saved = self.save().await;
+                saved = self.save().await.inspect_err(|error| self.shared.warn("FailedSave", error));
+                save_again = saved.is_err().then(|| Uptime::now() + SAVE_AGAIN);
                 self.publish();
             }
             for action in actions {
@@ -162,7 +171,7 @@ impl PodTask {
             if leaving && self.life.is_released() {
                 return self.leave().await;
             }
-            let message = self.next(deadline).await;
+            let message = self.next(deadline.into_iter().chain(save_again).min()).await;
             self.receive(message);
         }
     }
@@ -218,6 +227,10 @@ impl PodTask {
     fn follow_seat(&mut self) {
         let (current, wanted) = (self.life.pod().clone(), self.seat.wanted());
         let mut stirred = self.seat.stirred.take();
+        // A forced deletion shortens the grace period in an update that comes just before the removal.
+        if let Some(last) = self.seat.dropped.take().filter(|last| last.key() == current.key() && wanted.is_none()) {
+            self.life.handle(Input::Updated(last), now());
+        }
         match wanted {
             Some(pod) if pod.key() == current.key() => {
                 self.abandon_successor();
@@ -296,14 +309,12 @@ impl PodTask {
             earlier.await;
         }
         let (ledger, bytes, shared) = (ledger.clone(), json.clone(), self.shared.clone());
-        let write = async move {
-            let written = DISK.run(move || ledger.save_lasting(&bytes)).await;
-            written.inspect_err(|error| shared.warn("FailedSave", error))
-        };
+        let write = DISK.run(move || ledger.save_lasting(&bytes));
         if binding {
             write.await?;
         } else {
-            self.lasting_write = Some(spawn(async move { drop(write.await) }));
+            self.lasting_write =
+                Some(spawn(async move { write.await.unwrap_or_else(|error| shared.warn("FailedSave", &error)) }));
         }
         self.lasting = json;
         Ok(())
@@ -331,9 +342,12 @@ impl PodTask {
             containers: containers.collect(),
             released: self.life.is_released() && state.outcome.is_some(),
         };
-        // A static pod's successor may want the same host ports, and only takes the seat after the tear-down.
-        let holds = if pod.is_static() { !self.life.is_released() } else { state.outcome.is_none() };
-        self.shared.seats.hold(&self.seat, holds.then_some(pod));
+        // A refused static pod takes freed room at once. So a static pod keeps its host ports through the tear-down,
+        // and one that is leaving keeps all its room for its successor.
+        let holds = state.outcome.is_none() || (pod.is_static() && state.has_sandbox);
+        if holds || !pod.is_static() || removal.is_none() {
+            self.shared.seats.hold(&self.seat, holds.then_some(pod));
+        }
         let view = PodView { pod: pod.clone(), status: self.status.clone(), runtime: Rc::new(runtime) };
         self.shared.node().publish(&pod.key(), Some(view));
     }

@@ -94,18 +94,21 @@ async fn subnet_known(node: &Node) {
 
 async fn destroy(shared: &Shared, keep_data: bool) -> Result<()> {
     let (node, pod, ledger) = (shared.node(), shared.pod.borrow().clone(), shared.ledger.clone());
-    node.keeper().release_pod(&pod.key()).await?;
+    // Each step is tried whatever became of the last, and the first failure is reported.
+    let released = node.keeper().release_pod(&pod.key()).await;
     let (cgroups, network) = (node.cgroups().clone(), node.parts.network.clone());
     DISK.run(move || {
-        cgroups.remove(&prepare::pod_cgroup(&pod))?;
-        network.detach(&pod.key())?;
-        mount::remove_tree(&ledger.run_dir)?;
-        if keep_data { mount::unmount_below(&ledger.state_dir) } else { mount::remove_tree(&ledger.state_dir) }
+        let clear = if keep_data { mount::unmount_below } else { mount::remove_tree };
+        released
+            .and(cgroups.remove(&prepare::pod_cgroup(&pod)))
+            .and(network.detach(&pod.key()))
+            .and(mount::remove_tree(&ledger.run_dir))
+            .and(clear(&ledger.state_dir))
     })
     .await
 }
 
-/// Refreshes the volumes whenever their sources may have changed. Ends only if one outgrows its limit.
+/// Refreshes the volumes whenever their sources may have changed. Ends only to evict the pod.
 async fn upkeep(shared: &Shared) -> Message {
     let refresh = async {
         loop {
@@ -125,9 +128,11 @@ async fn upkeep(shared: &Shared) -> Message {
     let measure = async {
         while volumes::has_size_limits(&shared.context().pod) {
             next_tick().await;
-            if let Some(message) = Box::pin(volumes::over_limit(&shared.context())).await {
+            let Some(message) = Box::pin(volumes::over_limit(&shared.context())).await else { continue };
+            if !shared.pod.borrow().is_critical() {
                 return Message::Input(Input::Fail { reason: "Evicted", message });
             }
+            shared.warn("LimitNotEnforced", &Error::new(message + "A static or critical pod is not evicted."));
         }
         pending().await
     };

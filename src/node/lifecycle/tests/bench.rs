@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use serde_json::{Value, json};
 
-use crate::model::{ContainerStatus, ContainerUser, FromJson, Pod, PodStatus, ToJson};
+use crate::model::{ContainerStatus, ContainerUser, FromJson, Pod, PodStatus, RestartPolicy, ToJson};
 use crate::node::lifecycle::{Action, Exit, Input, Launch, Lifecycle, Now, Obstacle, Run, State};
 use crate::node::probe::Outcome;
 use crate::sys::clock::{Timestamp, Uptime};
@@ -19,6 +19,9 @@ pub struct Bench {
     pub deadline: Option<Uptime>,
     pub healthy: bool,
     pub saves: u32,
+    pub loses_signals: bool,
+    /// The last status of all that were shown, each checked as the API server checks it.
+    shown: PodStatus,
     /// What really runs, and how often each container has been launched.
     pub running: Vec<usize>,
     pub launches: Vec<Option<u32>>,
@@ -39,6 +42,8 @@ impl Bench {
             deadline: None,
             healthy: true,
             saves: 0,
+            loses_signals: false,
+            shown: PodStatus::default(),
             running: Vec::new(),
             uptime: BOOT,
             saved: Value::Null,
@@ -108,11 +113,33 @@ impl Bench {
     }
 
     pub fn reboot(&mut self) {
-        let (pod, now) = (self.life.pod().clone(), self.now());
+        self.reboot_as(self.life.pod().clone());
+    }
+
+    fn reboot_as(&mut self, pod: Arc<Pod>) {
+        let now = self.now();
         let lasting = self.lasting.as_ref().map(|record| State::read(record).unwrap());
         self.running.clear();
         self.life = Lifecycle::new(pod.clone(), State::begin(&pod, lasting, &self.launches, now.wall, now.uptime), now);
         self.settle();
+    }
+
+    /// A pod from an API server returns with the status that it was last given.
+    pub fn reboot_in_cluster(&mut self) {
+        let mut pod = self.life.pod().to_value();
+        pod["status"] = self.shown.to_value();
+        self.reboot_as(Arc::new(Pod::from_value(&pod).unwrap()));
+    }
+
+    fn show(&mut self) {
+        let (status, policy) = (self.status(), self.life.pod().spec.restart_policy);
+        for (old, new) in self.shown.container_statuses.iter().zip(&status.container_statuses) {
+            let is_final = old.state.terminated.as_ref().is_some_and(|end| {
+                policy == RestartPolicy::Never || (policy == RestartPolicy::OnFailure && end.exit_code == 0)
+            });
+            assert!(!is_final || new.state.terminated.is_some(), "{} may not leave its terminated state", new.name);
+        }
+        self.shown = status;
     }
 
     pub fn lasting(&self) -> Option<Value> {
@@ -136,7 +163,7 @@ impl Bench {
         loop {
             let (actions, deadline) = self.life.poll(self.now());
             if self.life.take_changed() {
-                self.status();
+                self.show();
                 (self.saved, self.saves) = (self.life.state().to_value(), self.saves + 1);
                 self.lasting = self.life.lasting().map(|state| state.to_value()).or(self.lasting.take());
             }
@@ -185,7 +212,7 @@ impl Bench {
             }
             Action::Signal(index, signal) => {
                 note("signal", index, &format!(" {signal}"));
-                return if signal == 9 { self.end(index, 137) } else { None };
+                return if signal == 9 && !self.loses_signals { self.end(index, 137) } else { None };
             }
             Action::Probe(index, kind) => {
                 let outcome = if self.healthy { Outcome::Success } else { Outcome::Failure("sick".into()) };

@@ -197,6 +197,39 @@ fn a_halt_finishes_nothing() {
 }
 
 #[test]
+fn a_clean_exit_in_a_halt_is_not_success_in_a_cluster_either() {
+    for (policy, phase, launches) in [("OnFailure", Phase::Running, 1), ("Never", Phase::Failed, 0)] {
+        let mut bench = Bench::new(json!({"restartPolicy": policy, "containers": [{"name": "a"}]}));
+        bench.give(Input::End(Cause::Halted));
+        bench.exit("a", 0);
+        bench.reboot_in_cluster();
+        assert_eq!((bench.status().phase, bench.running.len()), (phase, launches), "{policy}");
+    }
+}
+
+#[test]
+fn a_finished_pod_keeps_its_last_state_across_a_reboot() {
+    let mut bench = Bench::new(json!({"restartPolicy": "OnFailure", "containers": [{"name": "a"}]}));
+    bench.exit("a", 3);
+    bench.exit("a", 0);
+    let before = bench.container("a");
+    bench.reboot_in_cluster();
+    let after = bench.container("a");
+    assert_eq!((after.state, after.last_state, after.restart_count), (before.state, before.last_state, 1));
+}
+
+#[test]
+fn a_lost_kill_is_sent_again() {
+    let mut bench = Bench::new(json!({"containers": [{"name": "a"}]}));
+    bench.loses_signals = true;
+    bench.give(Input::End(Cause::Removed));
+    bench.pass(45);
+    bench.loses_signals = false;
+    bench.pass(45);
+    assert_eq!(bench.take_trace()[2..], ["30 signal a 9", "40 signal a 9", "50 signal a 9", "50 tear down"]);
+}
+
+#[test]
 fn readiness_gates_hold_ready_back_and_transition_times_stay() {
     let mut bench = Bench::new(json!({"readinessGates": [{"conditionType": "g"}], "containers": [{"name": "a"}]}));
     let before = bench.status();

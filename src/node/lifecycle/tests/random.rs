@@ -57,6 +57,11 @@ fn step(random: &mut Rng, bench: &mut Bench) {
             assert_eq!(runs(&bench.status()), runs(&before), "a new agent changed what runs");
         }
         (8, _) if random.u8(..4) == 0 => bench.reboot(),
+        (8, _) if random.u8(..3) == 0 => {
+            bench.give(Input::End(Cause::Halted));
+            bench.pass(32);
+            bench.reboot_in_cluster();
+        }
         (9, _) => bench.healthy = random.bool(),
         _ => bench.pass(random.u64(1..40)),
     }
