@@ -64,7 +64,7 @@ def test_a_container_restarts_with_its_secret_and_no_server(peer: Peer) -> None:
 def test_a_container_restarts_with_its_files_while_the_server_is_down(peer: Peer) -> None:
     node = peer.start_node()
     peer.kubectl("create", "configmap", "words", "--from-literal=word=ahoy")
-    script = "cat /words/word /var/run/secrets/*/*/token; until [ -e /tmp/end ]; do sleep 0.2; done"
+    script = "cat /words/word /var/run/secrets/*/*/token; echo; until [ -e /tmp/end ]; do sleep 0.2; done"
     manifest = pod_manifest("app", script, nodeName=node.name, volumes=[{"name": "w", "configMap": {"name": "words"}}])
     manifest["spec"]["containers"][0]["volumeMounts"] = [{"name": "w", "mountPath": "/words"}]
     manifest["spec"]["automountServiceAccountToken"] = True
