@@ -68,7 +68,7 @@ impl Machine {
     }
 
     /// The cgroups below this machine's, in every hierarchy, children first.
-    pub fn cgroups(&self) -> Vec<PathBuf> {
+    fn cgroups(&self) -> Vec<PathBuf> {
         self.top_cgroups().iter().flat_map(|top| directories_below(top)).collect()
     }
 

@@ -177,11 +177,6 @@ impl TestNode {
         self.machine.processes()
     }
 
-    /// The node's cgroup directories in every hierarchy.
-    pub fn cgroups(&self) -> Vec<PathBuf> {
-        self.machine.cgroups()
-    }
-
     /// A line for each process, mount, cgroup, link and nftables table that a new node does not have.
     pub fn leftovers(&self) -> Vec<String> {
         self.machine.leftovers(&self.files())
