@@ -15,7 +15,7 @@ const SIGNAL_SET_BYTES: usize = 8;
 
 fn check(returned: impl Into<libc::c_long>) -> io::Result<libc::c_long> {
     let returned = returned.into();
-    if returned < T::default() { Err(io::Error::last_os_error()) } else { Ok(returned) }
+    if returned < 0 { Err(io::Error::last_os_error()) } else { Ok(returned) }
 }
 
 /// Proof that this process has one thread, so that a copy of it inherits no held lock. It cannot be sent to
