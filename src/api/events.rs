@@ -81,6 +81,8 @@ struct Entry {
     first: Timestamp,
     last: Timestamp,
     last_uptime: Uptime,
+    /// Its place in the sender's queue, which a repeat must not lose, or a backlog would keep it out for ever.
+    queued: Uptime,
 }
 
 /// An event that has occurred since a sender last dealt with it.
@@ -132,7 +134,10 @@ impl Recorder {
         }
         let last = Timestamp::now();
         let entry = match known.and_then(|at| ring.remove(at)) {
-            Some(entry) => Entry { message, count: entry.count.saturating_add(1), last, last_uptime: now, ..entry },
+            Some(entry) => {
+                let queued = if entry.handled == entry.count { now } else { entry.queued };
+                Entry { message, count: entry.count.saturating_add(1), last, last_uptime: now, queued, ..entry }
+            }
             None => {
                 let level = if warning { log::Level::Warn } else { log::Level::Info };
                 log::log!(level, "{}", printable(&format!("{}: {reason}: {message}", subject.describe())));
@@ -148,6 +153,7 @@ impl Recorder {
                     first: last,
                     last,
                     last_uptime: now,
+                    queued: now,
                 }
             }
         };
@@ -166,7 +172,14 @@ impl Recorder {
     /// Waits for an event to send, and offers the same one until it is `handled`. There is one sender.
     pub async fn unsent(&self) -> Unsent {
         loop {
-            if let Some(entry) = self.0.ring.borrow().iter().find(|entry| entry.handled != entry.count) {
+            if let Some(entry) = self
+                .0
+                .ring
+                .borrow()
+                .iter()
+                .filter(|entry| entry.handled != entry.count)
+                .min_by_key(|entry| entry.queued)
+            {
                 let &Entry { stored, last_uptime: recorded, id, count, .. } = entry;
                 return Unsent { event: self.event(entry), stored, recorded, id, count };
             }
@@ -176,7 +189,7 @@ impl Recorder {
 
     pub fn handled(&self, unsent: &Unsent, stored: bool) {
         if let Some(entry) = self.0.ring.borrow_mut().iter_mut().find(|entry| entry.id == unsent.id) {
-            (entry.handled, entry.stored) = (unsent.count, stored);
+            (entry.handled, entry.stored, entry.queued) = (unsent.count, stored, entry.last_uptime);
         }
     }
 
@@ -248,6 +261,15 @@ mod tests {
         recorder.handled(&second, true);
         assert!(block_on(poll_once(recorder.unsent())).is_none());
         assert_eq!(summary(&recorder), ["a x2"]);
+    }
+
+    #[test]
+    fn a_repeat_keeps_its_place_in_the_queue() {
+        let (recorder, node) = (Recorder::new("n"), Subject::node("n"));
+        for (time, message) in [(1, "a"), (2, "b"), (3, "a")] {
+            recorder.record(&node, true, "Failed", message.into(), Uptime(time));
+        }
+        assert_eq!(block_on(recorder.unsent()).event["message"], "a");
     }
 
     #[test]
