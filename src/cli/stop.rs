@@ -9,6 +9,7 @@ use crate::net;
 use crate::node::objects::Objects;
 use crate::node::{Facts, Home, Services, Supervisor};
 use crate::sys::Result;
+use crate::sys::clock::Uptime;
 use crate::sys::dirs::{Dirs, require_root};
 use crate::sys::task::block_on;
 
@@ -25,6 +26,7 @@ Neither erases images, logs or volumes.
 ";
 
 const LOCK_POLL: Duration = Duration::from_millis(50);
+const ASK_AGAIN: Duration = Duration::from_secs(1);
 
 pub fn run(mut flags: Flags, reset: bool) -> Result<ExitCode> {
     let mut state_dir = None;
@@ -54,14 +56,17 @@ pub fn run(mut flags: Flags, reset: bool) -> Result<ExitCode> {
     Ok(ExitCode::SUCCESS)
 }
 
-/// Asks the agent to end, and waits for its lock. One that is just starting cannot be asked yet.
+/// Asks the agent to end, and waits for its lock. One that is just starting cannot be asked yet, and a service
+/// manager may start another, so the request is repeated.
 fn take_over(dirs: &Dirs) -> Result<Home> {
-    let mut asked = false;
+    let mut ask_at = Uptime::default();
     loop {
         if let Some(home) = Home::try_lock(dirs)? {
             return Ok(home);
         }
-        asked = asked || client::stop_agent(dirs)?;
+        if ask_at <= Uptime::now() && client::stop_agent(dirs)? {
+            ask_at = Uptime::now() + ASK_AGAIN;
+        }
         std::thread::sleep(LOCK_POLL);
     }
 }

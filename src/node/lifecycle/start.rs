@@ -169,7 +169,8 @@ impl Lifecycle {
 
     pub(super) fn not_launched(&mut self, index: usize, obstacle: Obstacle, now: Now) {
         if let Some(run) = self.state.slots[index].launching.take() {
-            self.actions.push(Action::Discard { id: run.id });
+            self.actions.push(Action::Discard { id: run.id.clone() });
+            self.state.slots[index].withdrawn = Some(run);
             self.obstructed(index, obstacle, now);
         }
     }
@@ -221,7 +222,7 @@ impl Lifecycle {
         let slot = &mut self.state.slots[index];
         let same_image = slot.run.as_ref().is_some_and(|last| last.asked_image == run.asked_image);
         slot.streak = if same_image { slot.streak.saturating_add(1) } else { 0 };
-        slot.previous = slot.run.replace(run);
+        (slot.previous, slot.withdrawn) = (slot.run.replace(run), None);
     }
 
     pub(super) fn post_start_done(&mut self, index: usize, result: Result<(), String>, now: Now) {

@@ -50,6 +50,8 @@ views! {
         previous: Option<Box<Run>>,
         /// Noted before the keeper is asked, so that no crash can start a container twice or lose one.
         launching: Option<Box<Run>>,
+        /// A launch that did not happen. The record on disk keeps it, so that trying again writes nothing.
+        withdrawn: Option<Box<Run>>,
         /// Restarts since the container last stayed up for ten minutes.
         streak: u32,
     }
@@ -212,7 +214,8 @@ impl State {
             let matters = self.outcome.is_some()
                 || policy == RestartPolicy::Never
                 || (role == Role::Main && slot.is_done(policy));
-            let run = slot.launching.as_ref().or(slot.run.as_ref()).filter(|_| matters);
+            let withdrawn = slot.withdrawn.as_ref().filter(|_| self.outcome.is_none());
+            let run = slot.launching.as_ref().or(withdrawn).or(slot.run.as_ref()).filter(|_| matters);
             Slot { run: run.map(|run| Box::new(run.lasting())), ..Slot::default() }
         });
         Self {

@@ -1,5 +1,5 @@
 //! Plays the pod's task and the runtime. Everything succeeds at once, except hooks, which never answer,
-//! and the image `absent`. A container ends only when told to, or by SIGKILL.
+//! and the images `absent` and `unfit`. A container ends only when told to, or by SIGKILL.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -19,6 +19,7 @@ pub struct Bench {
     pub deadline: Option<Uptime>,
     pub healthy: bool,
     pub saves: u32,
+    pub disk_writes: u32,
     pub loses_signals: bool,
     /// The last status of all that were shown, each checked as the API server checks it.
     shown: PodStatus,
@@ -42,6 +43,7 @@ impl Bench {
             deadline: None,
             healthy: true,
             saves: 0,
+            disk_writes: 0,
             loses_signals: false,
             shown: PodStatus::default(),
             running: Vec::new(),
@@ -165,7 +167,9 @@ impl Bench {
             if self.life.take_changed() {
                 self.show();
                 (self.saved, self.saves) = (self.life.state().to_value(), self.saves + 1);
-                self.lasting = self.life.lasting().map(|state| state.to_value()).or(self.lasting.take());
+                let lasting = self.life.lasting().map(|state| state.to_value()).or(self.lasting.clone());
+                self.disk_writes += u32::from(lasting != self.lasting);
+                self.lasting = lasting;
             }
             for action in actions {
                 if let Action::Cancel(index) = action {
@@ -201,6 +205,10 @@ impl Bench {
                 let (id, asked_image) = (format!("{index}-{attempt}"), container(index).image.clone());
                 let run = Run { id, attempt, asked_image, stop_signal: 15, ..Run::default() };
                 return Some(Input::Prepared(index, Ok(Box::new(run))));
+            }
+            Action::Launch(index) if container(index).image == "unfit" => {
+                let obstacle = Obstacle { reason: "CreateContainerConfigError".into(), message: "no".into() };
+                return Some(Input::NotLaunched(index, obstacle));
             }
             Action::Launch(index) => {
                 note("launch", index, "");

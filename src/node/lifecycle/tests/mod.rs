@@ -219,6 +219,15 @@ fn a_finished_pod_keeps_its_last_state_across_a_reboot() {
 }
 
 #[test]
+fn a_launch_that_keeps_failing_is_written_to_disk_once() {
+    let containers = json!([{"name": "a"}, {"name": "b", "image": "unfit"}]);
+    let mut bench = Bench::new(json!({"restartPolicy": "Never", "containers": containers}));
+    let before = (bench.saves, bench.disk_writes);
+    bench.pass(100);
+    assert!(bench.saves > before.0 && bench.disk_writes == before.1);
+}
+
+#[test]
 fn a_lost_kill_is_sent_again() {
     let mut bench = Bench::new(json!({"containers": [{"name": "a"}]}));
     bench.loses_signals = true;
