@@ -8,8 +8,6 @@ mod tests;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use serde_json::Value;
-
 use crate::model::{CONFIG_HASH, CONFIG_MIRROR, CONFIG_SOURCE, ObjectMeta, Pod, defaults, validate};
 use crate::sys::clock::Timestamp;
 
@@ -187,7 +185,7 @@ impl SourceState {
         let stored = self.pods.get(&name);
         let difference = stored.map_or(Difference::New, |stored| compare(stored, pod));
         if matches!(difference, Difference::New | Difference::Update) {
-            check(pod)?;
+            check(pod, self.name)?;
         }
         if named.contains_key(&name) {
             return Err("an earlier pod has the same name".into());
@@ -249,18 +247,19 @@ fn compare(stored: &Arc<Pod>, pod: &Arc<Pod>) -> Difference {
     }
 }
 
-fn check(pod: &Pod) -> Result<(), String> {
+fn check(pod: &Pod, source: &str) -> Result<(), String> {
     if pod.metadata.name.is_empty() || pod.metadata.namespace.is_empty() {
         return Err("it needs a name and a namespace".into());
+    }
+    // An API server's own rules stand: it may be newer, or have other gates. Names and paths that become
+    // files are confined where they are used.
+    if source == "api" && !pod.spec.containers.is_empty() {
+        return Ok(());
     }
     let mut value = pod.to_value();
     // The items of a list name no kind.
     value["apiVersion"] = "v1".into();
     value["kind"] = "Pod".into();
-    // The rules are those for a new pod, which may have no ephemeral container.
-    if let Some(Value::Object(spec)) = value.get_mut("spec") {
-        spec.remove("ephemeralContainers");
-    }
     defaults::apply(&mut value);
     let errors: Vec<String> = validate::object(&value).iter().map(ToString::to_string).collect();
     if errors.is_empty() { Ok(()) } else { Err(errors.join("; ")) }

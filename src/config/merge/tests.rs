@@ -1,4 +1,4 @@
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Mode::{Incremental, Snapshot, SnapshotAndUpdates};
 use super::*;
@@ -158,6 +158,15 @@ fn invalid_and_repeated_pods_are_skipped_and_the_rest_proceed() {
     assert_eq!(show(&send(&mut merge, Op::Add, &[invalid("b"), plain("b")]).messages), "Add api [b]");
     assert_eq!(show(&send(&mut merge, Op::Update, &[invalid("a")]).messages), "");
     assert_eq!(show(&send(&mut merge, Op::Set, &[invalid("a"), plain("b")]).messages), "Remove api [a]");
+}
+
+#[test]
+fn only_the_api_server_is_trusted_to_have_validated() {
+    let newer = || vec![pod("a", |pod| pod["spec"]["tolerations"] = json!([{"key": "k", "operator": "Gt"}]))];
+    for (source, skipped) in [("api", 0), ("file", 1), ("http", 1)] {
+        let outcome = Merge::new(Incremental).apply(source, Op::Set, newer(), Timestamp::default());
+        assert_eq!((outcome.skipped.len(), outcome.messages[0].pods.len()), (skipped, 1 - skipped), "{source}");
+    }
 }
 
 #[test]

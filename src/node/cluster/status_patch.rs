@@ -3,7 +3,19 @@
 use serde_json::{Map, Value};
 
 use super::replacing;
-use crate::model::{PodStatus, ToJson};
+use crate::model::{FromJson, PodStatus, ToJson};
+
+/// A served status without the fields that hold a value unknown to this version.
+pub fn readable(served: &Value) -> Value {
+    let mut kept = Map::new();
+    for (field, value) in served.as_object().into_iter().flatten() {
+        kept.insert(field.clone(), value.clone());
+        if PodStatus::read(&kept.clone().into()).is_err() {
+            kept.remove(field);
+        }
+    }
+    kept.into()
+}
 
 /// `None` if the server has it all. Fields and conditions that belong to others are never named.
 pub fn between(served: &PodStatus, own: &PodStatus) -> Option<Value> {
@@ -49,7 +61,6 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::model::FromJson;
 
     #[test]
     fn names_what_changed_and_nothing_of_others() {

@@ -120,7 +120,8 @@ impl Ledger {
             terminating_since: None,
             deleted: false,
         });
-        let status = PodStatus::read(status).unwrap_or_default();
+        let status =
+            PodStatus::read(status).or_else(|_| PodStatus::read(&status_patch::readable(status))).unwrap_or_default();
         if served.status != status {
             (served.status, served.settled) = (status, None);
         }
