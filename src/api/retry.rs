@@ -20,8 +20,9 @@ pub struct Retry {
 impl Retry {
     /// How long to wait before the next attempt.
     pub fn failed(&mut self, to: &str, failure: &Failure) -> Duration {
-        // A conflict is mended by the next attempt, and is news only if it is not.
-        if self.reported != failure.message && (failure.code != Failure::CONFLICT || self.failures > 2) {
+        // These are mended by the next attempt, and are news only if they are not.
+        let is_routine = matches!(failure.code, Failure::CONFLICT | Failure::GONE) && self.failures <= 2;
+        if self.reported != failure.message && !is_routine {
             log::warn!("{}", printable(&format!("cannot {to}, and will keep trying: {failure}")));
             self.reported.clone_from(&failure.message);
         }

@@ -1,6 +1,6 @@
 //! Turns response bodies into objects, holding the text of only one object at a time.
 
-use std::io::{BufRead, Read};
+use std::io::{BufRead, ErrorKind, Read};
 use std::time::Duration;
 
 use serde_json::Value;
@@ -13,6 +13,8 @@ use crate::sys::Error;
 /// The API server accepts 3 MiB, to which escapes and `managedFields` add.
 const MAX_OBJECT_BYTES: usize = 8 << 20;
 const MAX_PAGE_BYTES: usize = 64 << 20;
+/// Below serde_json's limit of 128.
+const MAX_DEPTH: usize = 100;
 const MAX_RETRY_AFTER: u64 = 300;
 
 pub fn object(body: &mut dyn Read, resource: &Resource) -> Reply<Object> {
@@ -81,14 +83,19 @@ pub fn page(body: &mut dyn BufRead, resource: &Resource) -> Reply<Page> {
     Ok(Page { items, version: text("resourceVersion"), next: text("continue") })
 }
 
-/// The next line of a watch, or `None` at its end.
+/// The next line of a watch, or `None` at its end. Hanging up counts as an end: load balancers do that to a quiet
+/// watch, some within a minute, and the next watch will fail if it was the server that went.
 pub fn change(body: &mut dyn BufRead, resource: &Resource) -> Reply<Option<Change>> {
     let mut line = Vec::new();
     while line.trim_ascii().is_empty() {
-        if body.take(MAX_OBJECT_BYTES as u64 + 1).read_until(b'\n', &mut line).map_err(broken)? == 0 {
-            return Ok(None);
+        match body.take(MAX_OBJECT_BYTES as u64 + 1).read_until(b'\n', &mut line) {
+            Ok(0) => return Ok(None),
+            Ok(_) => within_limit(&line)?,
+            Err(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => {
+                return Ok(None);
+            }
+            Err(error) => return Err(broken(error)),
         }
-        within_limit(&line)?;
     }
     let mut event = parse(&line)?;
     let object = event.get_mut("object").map(Value::take).unwrap_or_default();
@@ -116,19 +123,42 @@ pub fn failure(code: u16, status: &Value, retry_after: Option<u64>) -> Failure {
 }
 
 fn slim(mut value: Value, resource: &Resource) -> Reply<Object> {
-    if let Some(fields) = value.as_object_mut() {
-        // The items of a list name no kind.
-        fields.entry("kind").or_insert_with(|| resource.kind.into());
-        fields.entry("apiVersion").or_insert_with(|| resource.api_version.into());
-        if let Some(Value::Object(metadata)) = fields.get_mut("metadata") {
-            metadata.remove("managedFields");
-        }
+    let fields = value.as_object_mut().ok_or_else(|| Failure::new(0, "the answer is not an object"))?;
+    // The items of a list name no kind.
+    fields.entry("kind").or_insert_with(|| resource.kind.into());
+    fields.entry("apiVersion").or_insert_with(|| resource.api_version.into());
+    if let Some(Value::Object(metadata)) = fields.get_mut("metadata") {
+        metadata.remove("managedFields");
     }
     Ok(Object::from_value(&value).map_err(|error| error.during("the answer is not an object"))?)
 }
 
 fn parse(bytes: &[u8]) -> Reply<Value> {
-    Ok(serde_json::from_slice(bytes).map_err(|error| Error::from(error).during("the answer is not whole JSON"))?)
+    let parsed = serde_json::from_slice(bytes).or_else(|_| serde_json::from_slice(&pruned(bytes)));
+    Ok(parsed.map_err(|error| Error::from(error).during("the answer is not whole JSON"))?)
+}
+
+/// With `null` for whatever lies too deep. Only `managedFields` can, but whoever may write an object may write
+/// those, and one such object would keep every node from listing its kind.
+fn pruned(json: &[u8]) -> Vec<u8> {
+    let (mut kept, mut depth, mut quoted, mut escaped) = (Vec::new(), 0usize, false, false);
+    for &byte in json {
+        let before = depth;
+        match byte {
+            _ if escaped => escaped = false,
+            b'\\' if quoted => escaped = true,
+            b'"' => quoted = !quoted,
+            b'{' | b'[' if !quoted => depth += 1,
+            b'}' | b']' if !quoted => depth = depth.saturating_sub(1),
+            _ => {}
+        }
+        match (before <= MAX_DEPTH, depth <= MAX_DEPTH) {
+            (true, true) => kept.push(byte),
+            (true, false) => kept.extend(b"null"),
+            (false, _) => {}
+        }
+    }
+    kept
 }
 
 fn within_limit(bytes: &[u8]) -> Reply<()> {
@@ -174,6 +204,13 @@ mod tests {
             assert!(page(&mut text.as_bytes(), &PODS).is_err(), "{text:.80}");
         }
         assert!(page(&mut list(r#","items":[]"#).as_bytes(), &PODS).unwrap().items.is_empty());
+    }
+
+    #[test]
+    fn deep_managed_fields_spoil_no_list() {
+        let deep = format!(r#""managedFields": [{}{{}}{}]"#, r#"{"f:}\"":"#.repeat(999), "}".repeat(999));
+        let read = |text: &str| page(&mut text.as_bytes(), &PODS).unwrap().items;
+        assert_eq!(read(&LIST.replace(r#""managedFields": [{}]"#, &deep)), read(LIST));
     }
 
     #[test]

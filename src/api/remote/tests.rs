@@ -92,6 +92,19 @@ fn a_busy_watch_resumes_from_its_bookmark_and_a_gone_one_lists_again() {
 }
 
 #[test]
+fn a_watch_that_a_load_balancer_cuts_has_ended_and_not_failed() {
+    let line = format!("{}\n", json!({"type": "ADDED", "object": pod("a", "6")}));
+    let head = format!("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n{:x}\r\n{line}\r\n", line.len());
+    for rest in ["", "ff\r\n{\"type\":"] {
+        let (_server, remote) = scripted(vec![Answer::Cut(format!("{head}{rest}").into()), Answer::Cut(Vec::new())]);
+        let watch = || remote.watch(&PODS.all(), &Selector::default(), "5").unwrap();
+        let cut = watch();
+        assert!(block_on(cut.next()).unwrap().is_some() && block_on(cut.next()).unwrap().is_none());
+        assert!(block_on(watch().next()).is_err(), "one that was never accepted has failed");
+    }
+}
+
+#[test]
 fn retry_after_is_obeyed() {
     let busy = |seconds| Answer::with(429, &[("Retry-After", seconds)], b"Too many requests");
     let (server, remote) =
