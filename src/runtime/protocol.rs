@@ -69,6 +69,8 @@ pub struct Streams {
     pub args: Vec<String>,
     pub stdin: bool,
     pub tty: bool,
+    pub columns: Option<u16>,
+    pub rows: Option<u16>,
 }
 
 #[derive(Default, Serialize, Deserialize)]

@@ -144,6 +144,8 @@ pub struct ExecSpec {
     pub args: Vec<String>,
     pub stdin: bool,
     pub tty: bool,
+    /// The terminal's first columns and rows.
+    pub size: (u16, u16),
 }
 
 /// What the keeper knows of a container.

@@ -6,7 +6,7 @@ use std::rc::Rc;
 use serde_json::Value;
 
 use super::http::{Chunks, JSON, Refusal, Request, Response};
-use super::streams::command::{self, Kind, Wanted};
+use super::streams::command::{self, Kind, Start, Wanted};
 use super::streams::forward;
 use crate::model::{ContainerStatus, ToJson};
 use crate::node::{ContainerView, Node, PodView};
@@ -144,14 +144,17 @@ fn join(node: &Node, view: &PodView, name: &str, is_exec: bool, request: &Reques
     if !is_exec {
         let kind = if container.stdin_once && !container.tty { Kind::AttachOnce } else { Kind::Attach };
         let stdin = wanted.stdin && container.stdin;
-        return command::upgrade(request, wanted, kind, Box::pin(async move { keeper.attach(&id, stdin).await }));
+        let attach: Start = Box::new(move |_| Box::pin(async move { keeper.attach(&id, stdin).await }));
+        return command::upgrade(request, wanted, kind, attach);
     }
     let args: Vec<String> = request.parameters("command").into_iter().map(str::to_owned).collect();
     if args.is_empty() {
         return Err(Refusal::new(400, "you must specify at least one command for the container"));
     }
-    let spec = ExecSpec { args, stdin: wanted.stdin, tty: wanted.tty };
-    command::upgrade(request, wanted, Kind::Exec, Box::pin(async move { keeper.exec(&id, &spec).await }))
+    let Wanted { stdin, tty, .. } = wanted;
+    let exec: Start =
+        Box::new(move |size| Box::pin(async move { keeper.exec(&id, &ExecSpec { args, stdin, tty, size }).await }));
+    command::upgrade(request, wanted, Kind::Exec, exec)
 }
 
 fn port_forward(node: &Rc<Node>, view: PodView, request: &Request) -> Result<Response, Refusal> {

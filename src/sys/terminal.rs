@@ -5,7 +5,7 @@ use std::os::fd::IntoRawFd;
 use std::os::unix::net::UnixStream;
 use std::sync::atomic::{AtomicI32, Ordering};
 
-use rustix::termios::{OptionalActions, Termios, tcgetattr, tcgetwinsize, tcsetattr};
+use rustix::termios::{OptionalActions, Termios, Winsize, tcgetattr, tcgetwinsize, tcsetattr, tcsetwinsize};
 use smol::Async;
 use smol::io::AsyncReadExt;
 
@@ -71,4 +71,9 @@ extern "C" fn note(signal: libc::c_int) {
         libc::write(SIGNAL_SINK.load(Ordering::SeqCst), (&raw const number).cast(), 1);
         *libc::__errno_location() = errno;
     }
+}
+
+/// It fails only once the terminal has gone, and then its size is of no interest.
+pub fn resize(terminal: std::os::fd::BorrowedFd, columns: u16, rows: u16) {
+    let _ = tcsetwinsize(terminal, Winsize { ws_col: columns, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 });
 }

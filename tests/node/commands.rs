@@ -199,6 +199,9 @@ fn exec_gives_a_terminal_follows_its_size_and_restores_it() {
     };
 
     resize(31, 97).unwrap();
+    // The size has a moment to arrive, which a busy machine may miss.
+    let sized_at_once = || start("exec stty size").wait().stdout.contains("31 97");
+    wait_until("sizes that come before the command", || (0..5).all(|_| sized_at_once()));
     // The background job keeps the terminal open after the shell has ended.
     let mut shell = start("(trap '' HUP INT; sleep 1000) & trap 'exit 7' INT; while :; do stty size; sleep 0.2; done");
     wait_until("the first size", || shell.stdout().contains("31 97\r\n"));

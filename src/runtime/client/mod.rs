@@ -123,7 +123,8 @@ impl Keeper {
 
     /// Returns once the program runs.
     pub async fn exec(&self, id: &str, spec: &ExecSpec) -> Result<Session> {
-        self.open(Op::Exec, id, Streams { args: spec.args.clone(), stdin: spec.stdin, tty: spec.tty }).await
+        let ExecSpec { args, stdin, tty, size: (columns, rows) } = spec.clone();
+        self.open(Op::Exec, id, Streams { args, stdin, tty, columns: Some(columns), rows: Some(rows) }).await
     }
 
     /// Gives the output from now on. The session has `stdin` only if the container takes input.

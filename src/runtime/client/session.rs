@@ -4,7 +4,6 @@ use std::fs::File;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
-use rustix::termios::{Winsize, tcsetwinsize};
 use smol::Async;
 use smol::lock::Mutex;
 
@@ -91,7 +90,7 @@ impl Session {
     /// It does nothing without a terminal.
     pub fn resize(&self, columns: u16, rows: u16) {
         if let Some(terminal) = &self.terminal {
-            let _ = tcsetwinsize(terminal, Winsize { ws_col: columns, ws_row: rows, ws_xpixel: 0, ws_ypixel: 0 });
+            crate::sys::terminal::resize(terminal.as_fd(), columns, rows);
         }
     }
 

@@ -83,6 +83,9 @@ pub fn exec(launch: &Launch, pidfd: BorrowedFd, command: &Streams) -> Result<()>
     let kinds = Kind::MOUNT | Kind::NETWORK | Kind::INTER_PROCESS_COMMUNICATION | Kind::HOST_NAME_AND_NIS_DOMAIN_NAME;
     move_into_thread_name_spaces(pidfd, kinds | Kind::CONTROL_GROUP).context(|| "cannot enter the container")?;
     let terminal = command.tty.then(|| Terminal::open(&Root::open("/".as_ref())?)).transpose()?;
+    if let Some(terminal) = &terminal {
+        crate::sys::terminal::resize(terminal.slave.as_fd(), command.columns.unwrap_or(0), command.rows.unwrap_or(0));
+    }
     if command.tty {
         setting.default_variable("TERM", "xterm");
     }

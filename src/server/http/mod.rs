@@ -106,10 +106,13 @@ async fn receive(wire: &mut Wire) -> Result<Option<Request>, Refusal> {
         if let Some((request, head_bytes)) = Request::parse(&wire.input)? {
             // No route reads a body, but the next request lies behind it.
             let length = head_bytes + request.body_bytes;
-            if wire.input.len() >= length {
-                wire.take(length);
-                return Ok(Some(request));
+            while wire.input.len() < length {
+                if !wire.fill().await {
+                    return Ok(None);
+                }
             }
+            wire.take(length);
+            return Ok(Some(request));
         }
         if !wire.fill().await {
             return Ok(None);

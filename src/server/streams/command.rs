@@ -32,6 +32,9 @@ const OVER_WEBSOCKET: &[&str] = &[V5, V4, "v4.base64.channel.k8s.io", "channel.k
 const OPEN_STREAMS: Duration = Duration::from_secs(30);
 /// A background job can hold a terminal open. Once the command has ended, this much silence ends the session.
 const TERMINAL_SILENCE: Duration = Duration::from_millis(250);
+/// For a terminal's size, which a program may read only as it starts. Not every client sends one.
+const FIRST_SIZE: Duration = Duration::from_millis(500);
+const MAX_EARLY_EVENTS: usize = 8;
 const MAX_RESIZE_BYTES: usize = 256;
 
 #[derive(Clone, Copy)]
@@ -51,13 +54,11 @@ pub enum Kind {
     AttachOnce,
 }
 
+/// Takes the terminal's columns and rows, which are zero if the client has not said.
+pub type Start = Box<dyn FnOnce((u16, u16)) -> Boxed<'static, Result<Session>>>;
+
 /// `start` is not run until the client's streams are open.
-pub fn upgrade(
-    request: &Request,
-    wanted: Wanted,
-    kind: Kind,
-    start: Boxed<'static, Result<Session>>,
-) -> Result<Response, Refusal> {
+pub fn upgrade(request: &Request, wanted: Wanted, kind: Kind, start: Start) -> Result<Response, Refusal> {
     if !(wanted.stdin || wanted.stdout || wanted.stderr) {
         return Err(Refusal::new(400, "you must specify at least 1 of stdin, stdout, stderr"));
     }
@@ -69,15 +70,20 @@ pub fn upgrade(
 /// The stream that serves each channel, if the client wants it.
 type Streams = [Option<u32>; 5];
 
-async fn serve(mut link: Link, wanted: Wanted, kind: Kind, start: Boxed<'static, Result<Session>>) -> Option<()> {
-    let streams = timeout(OPEN_STREAMS, open_streams(&mut link, wanted)).await??;
-    let [_, stdout, stderr, status, _] = streams;
+async fn serve(mut link: Link, wanted: Wanted, kind: Kind, start: Start) -> Option<()> {
+    let mut early = Vec::new();
+    let streams = timeout(OPEN_STREAMS, open_streams(&mut link, wanted, &mut early)).await??;
+    let [_, stdout, stderr, status, resize] = streams;
+    let size = match resize.filter(|_| kind == Kind::Exec) {
+        Some(resize) => timeout(FIRST_SIZE, first_size(&mut link, resize, &mut early)).await.unwrap_or(Some((0, 0)))?,
+        None => (0, 0),
+    };
     let sender = link.sender.clone();
-    let outcome = match start.await {
+    let outcome = match start(size).await {
         Err(error) => Err(error),
         Ok(mut session) => {
             let (stdin, outputs) = (session.stdin.take(), [session.stdout.take(), session.stderr.take()]);
-            let input = pass_input(&mut link, streams, stdin, &session, kind);
+            let input = pass_input(&mut link, early, streams, stdin, &session, kind);
             let output = pass_output(&sender, [stdout, stderr], outputs, &session, kind, wanted.tty);
             let Some(outcome) = or(output, input).await else {
                 drop(session);
@@ -98,7 +104,8 @@ async fn serve(mut link: Link, wanted: Wanted, kind: Kind, start: Boxed<'static,
     Some(())
 }
 
-async fn open_streams(link: &mut Link, wanted: Wanted) -> Option<Streams> {
+/// A client may write to one stream before it opens the next. That goes to `early`.
+async fn open_streams(link: &mut Link, wanted: Wanted, early: &mut Vec<Event>) -> Option<Streams> {
     let expected = [wanted.stdin, wanted.stdout, wanted.stderr, true, wanted.tty && link.protocol != V2];
     let mut streams = [None; 5];
     if !link.is_spdy() {
@@ -107,29 +114,55 @@ async fn open_streams(link: &mut Link, wanted: Wanted) -> Option<Streams> {
         link.sender.data(streams[1].or(streams[2]).unwrap_or(STATUS), &[]).await?;
     }
     while streams.map(|stream| stream.is_some()) != expected {
-        if let Event::Open(stream, headers) = link.next().await? {
-            let name = super::header(&headers, "streamtype");
-            let channel = ["stdin", "stdout", "stderr", "error", "resize"].iter().position(|known| *known == name);
-            if let Some(channel) = channel.filter(|channel| expected[*channel]) {
-                streams[channel] = Some(stream);
+        match link.next().await? {
+            Event::Open(stream, headers) => {
+                let name = super::header(&headers, "streamtype");
+                let channel = ["stdin", "stdout", "stderr", "error", "resize"].iter().position(|known| *known == name);
+                if let Some(channel) = channel.filter(|channel| expected[*channel]) {
+                    streams[channel] = Some(stream);
+                }
+                link.answer(stream, channel.is_some()).await?;
             }
-            link.answer(stream, channel.is_some()).await?;
+            _ if early.len() == MAX_EARLY_EVENTS => return None,
+            event => early.push(event),
         }
     }
     Some(streams)
 }
 
+/// All that it reads is kept in `early`. `None` if the client has gone.
+async fn first_size(link: &mut Link, resize: u32, early: &mut Vec<Event>) -> Option<(u16, u16)> {
+    let mut pending = Vec::new();
+    for index in 0..MAX_EARLY_EVENTS {
+        if index == early.len() {
+            early.push(link.next().await?);
+        }
+        if let Some(Event::Data(stream, bytes)) = early.get(index)
+            && *stream == resize
+            && let Some(size) = latest_size(&mut pending, bytes)
+        {
+            return Some(size);
+        }
+    }
+    Some((0, 0))
+}
+
 /// Ends with `None` when the client goes, and with success when it detaches.
 async fn pass_input(
     link: &mut Link,
+    early: Vec<Event>,
     [input, .., resize]: Streams,
     mut stdin: Option<Async<File>>,
     session: &Session,
     kind: Kind,
 ) -> Option<Result<i32>> {
-    let mut sizes = Vec::new();
+    let (mut early, mut sizes) = (early.into_iter(), Vec::new());
     loop {
-        match link.next().await? {
+        let event = match early.next() {
+            Some(event) => event,
+            None => link.next().await?,
+        };
+        match event {
             Event::Data(stream, bytes) if Some(stream) == input => {
                 let write = async {
                     if let Some(pipe) = &mut stdin
@@ -235,6 +268,21 @@ fn report(outcome: &Result<i32>, as_status: bool) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::server::wire::pair;
+    use crate::sys::task::block_on;
+
+    #[test]
+    fn input_that_comes_before_the_first_size_is_kept() {
+        block_on(async {
+            let (near, far) = pair();
+            let (client, mut link, mut early) = (Link::client(near, V5), Link::client(far, V5), Vec::new());
+            for (channel, bytes) in [(STDIN, "ls"), (RESIZE, "{\"Width\":97,"), (RESIZE, "\"Height\":31}")] {
+                client.sender.data(channel, bytes.as_bytes()).await.unwrap();
+            }
+            assert_eq!(first_size(&mut link, RESIZE, &mut early).await, Some((97, 31)));
+            assert_eq!(early[0], Event::Data(STDIN, b"ls".into()));
+        });
+    }
 
     #[test]
     fn sizes_are_read_across_pieces_and_nonsense_is_skipped() {
