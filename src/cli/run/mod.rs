@@ -38,6 +38,8 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
 
 pub(super) fn start_logging() {
     let mut logger = env_logger::Builder::from_env(env_logger::Env::new().filter_or("CORACLE_LOG", "info"));
+    // At its finest level the HTTP client prints whole requests, with their tokens.
+    logger.filter_module("ureq", log::LevelFilter::Warn);
     logger.format(|out, record| writeln!(out, "{} {:5} {}", Timestamp::now(), record.level(), record.args())).init();
 }
 
