@@ -2,6 +2,7 @@
 
 mod assemble;
 mod credentials;
+mod holds;
 mod host;
 mod import;
 mod job;
@@ -210,7 +211,12 @@ impl Images {
     }
 
     pub fn release(&self, holder: &str) -> Result<()> {
-        self.0.store.release(holder)
+        self.0.store.holds.release(holder)
+    }
+
+    /// Call it once the node's containers and its tmpfs have been removed.
+    pub fn release_all(dirs: &Dirs) -> Result<()> {
+        holds::Holds::at(dirs).release_all()
     }
 
     fn job(&self, report: Report) -> Job {

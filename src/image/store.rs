@@ -4,6 +4,7 @@
 //! images/records/HASH     one for each name
 //! images/layers/CHAIN/    `root` and `size`; whole or absent, and never changed
 //! images/work/KEY/        a download, an unpacking, or the list of layers that a pull needs
+//! images/held             where to find which layers containers use; see `holds`
 //! ```
 //!
 //! Readers take no lock. A lock on `records` admits one writer. A lock on `layers` keeps a sweep apart from whoever
@@ -18,6 +19,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::Reference;
+use super::holds::Holds;
 use super::job::Job;
 use super::oci::MAX_DOCUMENT;
 use super::record::Record;
@@ -38,8 +40,7 @@ pub struct Store {
     records: PathBuf,
     layers: PathBuf,
     work: PathBuf,
-    /// On the node's tmpfs: for each container, the layers under it.
-    holds: PathBuf,
+    pub holds: Holds,
 }
 
 /// A work directory that nobody else uses until this is dropped. It stays on disk unless discarded.
@@ -76,7 +77,7 @@ impl Store {
     /// Touches nothing.
     pub fn at(dirs: &Dirs) -> Self {
         let [records, layers, work] = ["records", "layers", "work"].map(|name| dirs.state.join("images").join(name));
-        Self { records, layers, work, holds: dirs.run.join("image-holds") }
+        Self { records, layers, work, holds: Holds::at(dirs) }
     }
 
     fn create(&self) -> Result<()> {
@@ -220,24 +221,11 @@ impl Store {
 
     pub fn hold(&self, roots: &[PathBuf], holder: &str) -> Result<()> {
         let needs: Vec<&str> = roots.iter().filter_map(|root| root.parent()?.file_name()?.to_str()).collect();
-        files::create_dir(&self.holds)?;
         let _no_sweep = lock(&self.layers, File::lock_shared)?;
         if !roots.iter().all(|root| root.is_dir()) {
             return Err(Error::new("the image has just been removed"));
         }
-        files::write_atomic(&self.hold_path(holder), needs.join("\n").as_bytes())
-    }
-
-    pub fn release(&self, holder: &str) -> Result<()> {
-        let path = self.hold_path(holder);
-        match fs::remove_file(&path) {
-            Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-            removed => removed.cannot("remove", &path),
-        }
-    }
-
-    fn hold_path(&self, holder: &str) -> PathBuf {
-        self.holds.join(sha256_hex(holder.as_bytes()))
+        self.holds.add(holder, &needs.join("\n"))
     }
 
     /// Deletes the layers and downloads that no record, container or pull needs.
@@ -271,7 +259,8 @@ impl Store {
                 None => note(&needs)?,
             }
         }
-        names(&self.holds)?.iter().try_for_each(|holder| note(&self.holds.join(holder)))?;
+        let held = self.holds.lists()?;
+        held.iter().flatten().try_for_each(|list| note(list))?;
         for record in self.list()? {
             needed.extend(record.layers.iter().map(|layer| layer.hex().to_owned()));
         }
@@ -279,6 +268,13 @@ impl Store {
             self.try_claim(key)?.map(|abandoned| throw(&abandoned.dir)).transpose()?;
         }
         let unneeded: Vec<String> = names(&self.layers)?.into_iter().filter(|key| !needed.contains(key)).collect();
+        if held.is_none() && !unneeded.is_empty() {
+            log::warn!(
+                "no layer is freed, because the node's containers cannot be seen from this mount namespace. \
+                 The next pull, import or removal in the node's own frees those that are unused."
+            );
+            return Ok(());
+        }
         unneeded.iter().try_for_each(|key| throw(&self.layers.join(key)))?;
         sweeping.unlock().cannot("unlock", &self.layers)?;
         // A half-deleted layer must not return under its name after a power cut.

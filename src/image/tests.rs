@@ -121,6 +121,18 @@ fn removal_spares_layers_that_an_image_or_a_container_uses() {
 }
 
 #[test]
+fn holds_that_are_out_of_sight_spare_every_layer_until_a_reboot() {
+    let bench = Bench::new();
+    let [held, _] = ["a", "b"].map(|name| bench.import(&archive(&[name], name), Some(name)).unwrap().remove(0));
+    bench.images.hold(&held, "container").unwrap();
+    std::fs::remove_dir_all(&bench.dirs.run).unwrap();
+    assert!(bench.remove("a"));
+    assert_eq!(listing(&held.layers[0]), "a");
+    std::fs::write(bench.dirs.state.join("images/held"), "an earlier boot\n7").unwrap();
+    assert!(bench.remove("b") && bench.stored("layers").is_empty());
+}
+
+#[test]
 fn a_moved_tag_leaves_the_old_image_under_its_digest() {
     let bench = Bench::new();
     let old = bench.import(&archive(&["old"], "app:1"), None).unwrap().remove(0);

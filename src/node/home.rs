@@ -88,7 +88,7 @@ impl Home {
         // Each step is tried whatever became of the last, and the first failure is reported.
         let network = net::reset(&self.dirs);
         let runtime = match self.cgroup_parent()?.map(|parent| Cgroups::open(&parent, &self.dirs.id)) {
-            Some(Ok(cgroups)) => runtime::reset(&self.dirs, &cgroups),
+            Some(Ok(cgroups)) => runtime::reset(&self.dirs, &cgroups).and_then(|()| Images::release_all(&self.dirs)),
             // With cgroups that never opened, nothing was ever started.
             _ => mount::remove_tree(&self.dirs.run),
         };

@@ -20,6 +20,8 @@ enum Mood {
     /// Sends the first 100,000 bytes of a layer, and waits for the client to hang up.
     Stalling,
     Answering(&'static str),
+    /// Wants a token, and sends each blob's reader to a signed URL, which refuses.
+    Secretive,
 }
 
 /// Serves one image as `NAME` on the node's loopback.
@@ -78,12 +80,20 @@ impl Shared {
     fn answer(&self, mut stream: &TcpStream) -> Option<()> {
         let lines = BufReader::new(stream).lines().map_while(Result::ok);
         let head: Vec<String> = lines.take_while(|line| !line.is_empty()).collect();
-        let blob = &self.blobs[head.first()?.split(' ').nth(1)?.rsplit('/').next()?];
+        let target = head.first()?.split(' ').nth(1)?;
+        let blob = self.blobs.get(target.rsplit('/').next()?).map_or(&[][..], Vec::as_slice);
+        let has_token = head.iter().any(|line| line == "authorization: Bearer s3cret");
         let range = head.iter().find_map(|line| line.strip_prefix("range: bytes=")?.strip_suffix('-')?.parse().ok());
         let (mood, see) = (*self.mood.lock().unwrap(), |what: &str| self.seen.lock().unwrap().push(what.into()));
         let (status, body) = match (mood, range) {
             (Mood::Answering(status), _) => (status.to_owned(), &[][..]),
-            (_, None) => ("200 OK".to_owned(), &blob[..]),
+            (Mood::Secretive, _) if target.starts_with("/token") => ("200 OK".into(), &br#"{"token": "s3cret"}"#[..]),
+            (Mood::Secretive, _) if !has_token => ("401 No\r\nWWW-Authenticate: Bearer realm=/token".into(), &[][..]),
+            (Mood::Secretive, _) if target.starts_with("/signed") => ("403 No".into(), &[][..]),
+            (Mood::Secretive, _) if target.contains("/blobs/") => {
+                ("307 Go\r\nLocation: /signed?s3cret".into(), &[][..])
+            }
+            (_, None) => ("200 OK".to_owned(), blob),
             (_, Some(from)) => {
                 see(&format!("from {from}"));
                 (format!("206 Part\r\nContent-Range: bytes {from}-{}/*", blob.len() - 1), &blob[from..])
@@ -251,6 +261,28 @@ fn removing_an_image_spares_its_running_container() {
 }
 
 #[test]
+fn a_command_in_another_mount_namespace_spares_running_containers() {
+    let mut node = TestNode::started();
+    node.import("app:1", &Image::base().layer(Layer::new().file("note", 0o644, "still here")));
+    node.add_pod("web", pod("app:1", "echo up; exec sleep 1000"));
+    node.wait_for_log("web", "main", "up");
+    let (binary, state, other) = (node.binary.clone(), node.state_dir(), archive(&node, &Image::scratch()));
+    let outside = |args: &[&str]| {
+        let done = std::process::Command::new(&binary).args(args).arg("--state-dir").arg(&state).output().unwrap();
+        assert!(done.status.success(), "{done:?}");
+        String::from_utf8(done.stderr).unwrap()
+    };
+    for args in [&["image", "rm", "app:1"][..], &["image", "import", "--name", "other", &other]] {
+        assert!(outside(args).contains("no layer is freed"));
+        assert_eq!(node.exec("web", "main", "cat /note").success(), "still here");
+    }
+    node.coracle(&["reset"]).success();
+    node.wait_for_exit();
+    assert_eq!(outside(&["image", "rm", "other"]), "");
+    assert!(stored(&node, "layers").is_empty());
+}
+
+#[test]
 fn the_host_image_has_the_machines_programs_and_not_its_secrets() {
     let node = TestNode::started();
     let script = "id -un; stat -c %a /tmp; echo own >/usr/coracle-test; cat /usr/coracle-test; \
@@ -297,6 +329,18 @@ fn a_pods_event_names_the_rate_limit() {
     let _registry = Registry::start(&node, &Image::base(), Mood::Answering("429 Slow Down\r\nRetry-After: 600"));
     node.add_pod("web", pod(NAME, "true"));
     node.wait_for_event("Failed", "rate limit");
+}
+
+#[test]
+fn no_log_event_or_status_holds_a_token_or_a_signed_query() {
+    let mut node = TestNode::new();
+    node.start_with(node.agent_command().env("CORACLE_LOG", "trace"));
+    let _registry = Registry::start(&node, &Image::base(), Mood::Secretive);
+    node.add_pod("web", pod(NAME, "true"));
+    node.wait_for_event("Failed", "403 Forbidden");
+    node.wait_for_pod("web", "the failure", |pod| pod["status"].to_string().contains("403 Forbidden"));
+    let told = format!("{} {:?} {:?}", node.agent_log(), node.events(), node.pods());
+    assert!(!told.contains("s3cret"), "{told}");
 }
 
 #[test]

@@ -1,0 +1,76 @@
+//! Which layers lie under containers.
+//!
+//! The lists are on the node's tmpfs, so they end with the containers at a reboot. A process in another mount namespace
+//! sees the store but not that tmpfs. A note in the store names the boot and the tmpfs, so that it learns of its
+//! blindness and does not take the layers for unused.
+
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+
+use crate::sys::dirs::Dirs;
+use crate::sys::{Context, Result, files, sha256_hex};
+
+const MAX_NOTE: u64 = 4096;
+
+pub struct Holds {
+    lists: PathBuf,
+    note: PathBuf,
+}
+
+impl Holds {
+    pub fn at(dirs: &Dirs) -> Self {
+        Self { lists: dirs.run.join("image-holds"), note: dirs.state.join("images/held") }
+    }
+
+    /// Only the first of a boot writes to the disk.
+    pub fn add(&self, holder: &str, list: &str) -> Result<()> {
+        files::create_dir(&self.lists)?;
+        let view = self.view(&boot_id()?);
+        if files::read(&self.note, MAX_NOTE)?.as_ref() != Some(&view) {
+            files::write_atomic(&self.note, &view)?;
+        }
+        files::write_atomic(&self.path(holder), list.as_bytes())
+    }
+
+    pub fn release(&self, holder: &str) -> Result<()> {
+        remove(&self.path(holder))
+    }
+
+    /// For when the containers and the tmpfs have gone without a reboot.
+    pub fn release_all(&self) -> Result<()> {
+        if self.note.exists() { remove(&self.note) } else { Ok(()) }
+    }
+
+    /// Each container's list, or `None` if they are out of this process's sight.
+    pub fn lists(&self) -> Result<Option<Vec<PathBuf>>> {
+        if let Some(note) = files::read(&self.note, MAX_NOTE)? {
+            let boot = boot_id()?;
+            if note.starts_with(&boot) && note != self.view(&boot) {
+                return Ok(None);
+            }
+        }
+        Ok(Some(files::list(&self.lists)?.iter().map(|name| self.lists.join(name)).collect()))
+    }
+
+    /// Two file systems that are mounted at one time never share a device number.
+    fn view(&self, boot: &[u8]) -> Vec<u8> {
+        let device = self.lists.metadata().map(|found| found.dev().to_string()).unwrap_or_default();
+        [boot, device.as_bytes()].concat()
+    }
+
+    fn path(&self, holder: &str) -> PathBuf {
+        self.lists.join(sha256_hex(holder.as_bytes()))
+    }
+}
+
+fn boot_id() -> Result<Vec<u8>> {
+    Ok(files::read("/proc/sys/kernel/random/boot_id".as_ref(), MAX_NOTE)?.unwrap_or_default())
+}
+
+fn remove(path: &Path) -> Result<()> {
+    match std::fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed.cannot("remove", path),
+    }
+}
