@@ -115,12 +115,14 @@ pub struct Client<'a> {
     tls: Option<bool>,
     /// By origin.
     agents: Vec<(String, ureq::Agent)>,
+    /// By origin, the `Authorization` that a host gave to anyone who asked, after we were redirected to it.
+    pub guest_passes: BTreeMap<String, String>,
 }
 
 impl<'a> Client<'a> {
     pub fn new(images: &'a Inner, job: &'a Job, endpoint: &'a Endpoint) -> Self {
         let tls = endpoint.tls.or((!is_loopback(&endpoint.address)).then_some(true));
-        Self { images, job, endpoint, tls, agents: Vec::new() }
+        Self { images, job, endpoint, tls, agents: Vec::new(), guest_passes: BTreeMap::new() }
     }
 
     /// Asks the endpoint itself, and says at which URL it was found.
@@ -162,7 +164,8 @@ impl<'a> Client<'a> {
     fn follow(&mut self, first: &Url, ask: Ask) -> Result<Response, PullError> {
         let mut url = first.clone();
         for _ in 0..=MAX_REDIRECTS {
-            let authorization = ask.authorization.filter(|_| url.origin() == first.origin());
+            let pass = self.guest_passes.get(&url.origin()).cloned();
+            let authorization = if url.origin() == first.origin() { ask.authorization } else { pass.as_deref() };
             let response = self.send(&url, Ask { authorization, ..ask })?;
             if !matches!(response.status(), 301..=303 | 307 | 308) {
                 return Ok(response);

@@ -67,10 +67,15 @@ impl<'a> Session<'a> {
         if self.endpoint.registry() != self.name.registry() {
             path = format!("{path}?{}", wire::form(&[("ns", self.name.registry())]));
         }
-        let mut just_authorized = false;
+        let (mut just_authorized, mut may_ask_as_guest) = (false, true);
         loop {
             let (authorization, account) = (self.authorization.as_deref(), &self.account().unwrap_or_default());
             let (home, response) = self.client.ask_home(&path, Ask { authorization, account, ..ask })?;
+            if response.status() == 401 && response.url.origin() != home.origin() {
+                let step = format!("{} redirects to another server, which gets no login", home.origin());
+                self.ask_as_guest(response, std::mem::take(&mut may_ask_as_guest)).map_err(|e| e.during(step))?;
+                continue;
+            }
             // Some registries answer 403 or 404 to a login that is valid but has no right to the repository.
             let has_another = self.challenge.is_some() && self.current + 1 < self.logins.len();
             let denied = response.status() == 401 || (matches!(response.status(), 403 | 404) && has_another);
@@ -93,7 +98,7 @@ impl<'a> Session<'a> {
             }
             response.discard();
             self.authorization = Some(loop {
-                match self.authorize(&challenge, &home) {
+                match self.authorize(&challenge, &home, self.logins.get(self.current).cloned().as_ref()) {
                     Err(error) if !error.is_unreachable() && self.current + 1 < self.logins.len() => self.current += 1,
                     authorized => break authorized?,
                 }
@@ -102,15 +107,26 @@ impl<'a> Session<'a> {
         }
     }
 
+    /// A vanity name may redirect to a registry, such as ghcr.io, that wants a token even for public images.
+    fn ask_as_guest(&mut self, refusal: Response, allowed: bool) -> Result<(), PullError> {
+        let Some(challenge @ Challenge::Bearer { .. }) = refusal.challenge().filter(|_| allowed) else {
+            return Err(refusal.failure());
+        };
+        let url = refusal.url.clone();
+        refusal.discard();
+        let pass = self.authorize(&challenge, &url, None)?;
+        self.client.guest_passes.insert(url.origin(), pass);
+        Ok(())
+    }
+
     fn add_node_logins(&mut self) {
         let (paths, registry) = (&self.settings.docker_configs, self.endpoint.registry());
         self.logins.extend(self.settings.login(&self.endpoint.address));
         self.logins.extend(docker_config::logins(paths, &registry, self.name.repository(), self.job));
     }
 
-    /// The value of `Authorization` that answers a challenge with the current login, or with none.
-    fn authorize(&mut self, challenge: &Challenge, home: &Url) -> Result<String, PullError> {
-        let login = self.logins.get(self.current);
+    /// The value of `Authorization` that answers a challenge with a login, or with none.
+    fn authorize(&mut self, challenge: &Challenge, home: &Url, login: Option<&Login>) -> Result<String, PullError> {
         let basic = match login {
             Some(Login::RegistryToken(token)) => return Ok(format!("Bearer {token}")),
             Some(Login::Password { user, password }) => Some(basic_auth(user, password)),

@@ -184,7 +184,7 @@ pub struct SelfSigned {
 }
 
 impl SelfSigned {
-    pub fn new(name: &str, adjust: fn(&mut rcgen::CertificateParams)) -> Self {
+    pub fn new(name: &str, adjust: impl FnOnce(&mut rcgen::CertificateParams)) -> Self {
         let key = rcgen::KeyPair::generate().unwrap();
         let mut params = rcgen::CertificateParams::new([name.to_owned()]).unwrap();
         params.distinguished_name.push(rcgen::DnType::CommonName, name);

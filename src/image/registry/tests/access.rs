@@ -1,11 +1,14 @@
 //! Logins, tokens, redirects, mirrors and TLS: who is told what.
 
+use std::time::Duration;
+
 use serde_json::{Value, json};
 
 use super::*;
 use crate::image::Credentials;
 use crate::net::http::basic_auth;
 use crate::net::http::testing::SelfSigned;
+use crate::sys::clock::Timestamp;
 
 fn secrets(registry: &str, logins: &[Value]) -> Credentials {
     let mut credentials = Credentials::default();
@@ -116,7 +119,7 @@ fn offline_use_needs_the_login_that_pulled_unless_it_was_the_nodes() {
 #[test]
 fn a_login_follows_a_redirect_only_within_its_own_server() {
     let blobs = small_image();
-    for (refuses, want) in [(false, "that all is well"), (true, "401")] {
+    for (refuses, want) in [(false, "that all is well"), (true, "which gets no login")] {
         let other = registry(&blobs, move |_, reply| if refuses { challenge("/token") } else { reply });
         let elsewhere = other.address();
         let server = registry(&blobs, move |request, reply| {
@@ -131,10 +134,71 @@ fn a_login_follows_a_redirect_only_within_its_own_server() {
         let pulled = Bench::new().pull_as(&app(&server), &secrets(&server.address(), &[password("hunter2")]));
         assert!(!format!("{pulled:?}").contains("s3cret"));
         assert_says(pulled, want);
-        assert!(saw_no_login(&other) && other.requests().iter().all(|request| !request.target.contains("token")));
+        assert!(saw_no_login(&other));
     }
     let circle = Server::start(None, |_| Reply::with(302, &[("Location", "/again")], b""));
     assert_says(Bench::new().pull(&app(&circle)), "redirects more than 10 times");
+}
+
+#[test]
+fn a_registry_behind_a_redirect_is_asked_as_a_guest() {
+    for (public, want, requests) in [(true, "that all is well", 5), (false, "which gets no login", 3)] {
+        let real = registry(&small_image(), move |request, reply| match request.header("authorization") {
+            None if request.target.starts_with("/token") => Reply::with(200, &[], br#"{"token": "guest"}"#),
+            Some("Bearer guest") if public => reply,
+            _ => challenge("/token"),
+        });
+        let address = real.address();
+        let vanity = Server::start(None, move |request| {
+            let to = format!("http://{address}{}", request.target);
+            behind_password(request, Reply::with(307, &[("Location", &to)], b""))
+        });
+        assert_says(Bench::new().pull_as(&app(&vanity), &secrets(&vanity.address(), &[password("hunter2")])), want);
+        assert_eq!((real.requests().len(), real.requests().iter().any(is_me)), (requests, false));
+        assert!(vanity.requests().iter().all(|request| request.header("authorization") != Some("Bearer guest")));
+    }
+}
+
+/// Long tokens, answers to HEAD that state a length and send nothing, and blobs on a CDN that refuses a token.
+#[test]
+fn the_habits_of_public_registries_are_met() {
+    const SIGNED: &str = "?Expires=1&Signature=a~b%2Fc+d__&filename=%22x%22;y";
+    let (blobs, token) = (Blobs::image(&[noise(5000)]).indexed(), "t".repeat(8000));
+    let (layer, digest) = (blobs.layer_digest(0), blobs.digest().to_owned());
+    let cdn = registry(&blobs, move |request, reply| match range_start(request) {
+        _ if request.header("authorization").is_some() || !request.target.ends_with(SIGNED) => {
+            Reply::with(400, &[], b"")
+        }
+        None if request.target.contains(&layer) => Reply::Cut(truncated(reply, 1000)),
+        _ => reply,
+    });
+    let address = cdn.address();
+    let server = registry(&blobs, move |request, reply| {
+        let authorized = request.header("authorization") == Some(&format!("Bearer {token}"));
+        let head = |status: u16, header: &str| {
+            Reply::Whole(format!("HTTP/1.1 {status} X\r\ncontent-length: 157\r\n{header}\r\n\r\n").into())
+        };
+        match (request.method.as_str(), request.target.as_str()) {
+            (_, path) if path.starts_with("/token") => {
+                let body = json!({"token": token, "access_token": token, "expires_in": 300}).to_string();
+                let chunks = format!("{:x}\r\n{body}\r\n0\r\n\r\n", body.len());
+                Reply::Whole(format!("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n{chunks}").into())
+            }
+            ("HEAD", _) if authorized => head(200, &format!("docker-content-digest: {digest}")),
+            ("HEAD", _) => head(401, r#"www-authenticate: Bearer realm="/token",scope="repository:team/app:pull""#),
+            _ if !authorized => challenge("/token"),
+            (_, path) if path.contains("/blobs/") => {
+                Reply::with(302, &[("Location", &format!("http://{address}{path}{SIGNED}"))], b"<a>Found</a>")
+            }
+            _ => reply,
+        }
+    });
+    let bench = Bench::new();
+    let (image, asked) = (bench.pull(&app(&server)).unwrap(), server.requests().len());
+    assert_eq!(cdn.requests().iter().map(range_start).collect::<Vec<_>>(), [None, None, Some(1000)]);
+    assert_eq!(bench.pull(&app(&server)).unwrap(), image);
+    let methods: Vec<_> = server.requests().split_off(asked).into_iter().map(|request| request.method).collect();
+    assert_eq!(methods, ["HEAD", "GET", "HEAD"], "only the token is fetched again");
 }
 
 #[test]
@@ -196,9 +260,26 @@ fn a_private_authority_and_a_client_certificate_come_from_the_file_or_a_folder()
 }
 
 #[test]
-fn a_clock_in_the_past_is_named_and_counts_as_offline() {
-    let own = SelfSigned::new("127.0.0.1", |params| params.not_before = rcgen::date_time_ymd(2999, 1, 1));
-    let server = Server::start(own.server(&[]), |_| Reply::with(404, &[], b""));
-    let failure = Bench::new().pull(&app(&server)).unwrap_err();
-    assert!(failure.is_unreachable() && failure.to_string().contains("this machine's clock"), "{failure}");
+fn a_clock_in_the_past_is_named_and_the_pull_succeeds_once_the_time_has_come() {
+    // A busy machine may miss the moment before the certificate's start, so each round allows it longer.
+    for lead in [2, 8, 32] {
+        let start = Timestamp::now().seconds + lead;
+        let since_1970 = Duration::from_secs(start.try_into().unwrap());
+        let own = SelfSigned::new("127.0.0.1", |it| it.not_before = rcgen::date_time_ymd(1970, 1, 1) + since_1970);
+        let blobs = small_image();
+        let server = Server::start(own.server(&[]), move |request| blobs.serve(request));
+        let bench = Bench::new().restarted("configs: {'*': {tls: {ca_file: ca.crt}}}", |_, _| {});
+        std::fs::write(bench.dirs.state.join("ca.crt"), &own.certificate).unwrap();
+        let Err(failure) = bench.pull(&app(&server)) else {
+            assert!(Timestamp::now().seconds >= start, "the certificate was accepted early");
+            continue;
+        };
+        assert!(failure.is_unreachable() && failure.to_string().contains("this machine's clock"), "{failure}");
+        while Timestamp::now().seconds < start {
+            std::thread::sleep(Duration::from_millis(100));
+        }
+        assert_eq!(listing(&bench.pull(&app(&server)).unwrap().layers[0]), "a=1");
+        return;
+    }
+    panic!("no pull came before the certificate's start");
 }
