@@ -160,7 +160,7 @@ impl<'a> Archive<'a> {
     /// `Null` if there is no such member.
     fn json(&self, name: &str) -> Result<Value> {
         let Ok(extent) = self.member(name) else { return Ok(Value::Null) };
-        self.read(extent).and_then(|bytes| Ok(serde_json::from_slice(&bytes)?)).context(|| name)
+        self.read(extent).and_then(|bytes| oci::parse(&bytes)).context(|| name)
     }
 
     /// A new Docker archive has both tables. The OCI one keeps the digests that a registry would give.

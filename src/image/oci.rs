@@ -9,9 +9,27 @@ use crate::sys::{Context, Error, Result};
 /// For an index, a manifest or a configuration.
 pub const MAX_DOCUMENT: u64 = 4 << 20;
 pub const MAX_LAYERS: usize = 128;
+/// In one document. Parsed, 4 MiB of tiny objects would take hundreds of megabytes.
+const MAX_VALUES: usize = 30_000;
 
 pub const MANIFEST_TYPES: &str = "application/vnd.oci.image.index.v1+json, application/vnd.oci.image.manifest.v1+json, \
     application/vnd.docker.distribution.manifest.list.v2+json, application/vnd.docker.distribution.manifest.v2+json";
+
+pub fn parse(bytes: &[u8]) -> Result<Value> {
+    let (mut values, mut quoted, mut rest) = (0, false, bytes.iter());
+    while let Some(byte) = rest.next() {
+        match byte {
+            b'"' => quoted = !quoted,
+            b'\\' => _ = rest.next(),
+            b'{' | b'[' | b',' if !quoted => values += 1,
+            _ => {}
+        }
+    }
+    if values > MAX_VALUES {
+        return Err(Error::new(format!("it holds more than the limit of {MAX_VALUES} JSON values")));
+    }
+    Ok(serde_json::from_slice(bytes)?)
+}
 
 /// A string field, or nothing.
 pub fn text<'a>(object: &'a Value, key: &str) -> &'a str {
@@ -66,7 +84,7 @@ pub enum Manifest {
 impl Manifest {
     /// By its shape, since many registries and archives state no media type or a wrong one.
     pub fn read(bytes: &[u8]) -> Result<Self> {
-        let value: Value = serde_json::from_slice(bytes).context(|| "the manifest is not JSON")?;
+        let value = parse(bytes).context(|| "cannot read the manifest")?;
         if value["schemaVersion"].as_u64() == Some(1) {
             return Err(Error::new("it has a Docker schema 1 manifest").remedy("Push it again with a current tool."));
         }
@@ -112,7 +130,7 @@ pub struct Configuration {
 
 impl Configuration {
     pub fn read(bytes: &[u8]) -> Result<Self> {
-        let value: Value = serde_json::from_slice(bytes).context(|| "its configuration is not JSON")?;
+        let value = parse(bytes).context(|| "cannot read its configuration")?;
         let platform = excerpt(&platform::name(&value));
         if !platform.starts_with("linux/") {
             return Err(Error::new(format!("it is an image for {platform}, not for Linux")));

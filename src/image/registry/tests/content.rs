@@ -55,9 +55,18 @@ fn a_short_long_or_altered_blob_publishes_nothing() {
 }
 
 #[test]
+fn a_blob_that_the_server_calls_gzip_encoded_is_hashed_as_stored() {
+    let blobs = small_image();
+    let layer = blobs.by_digest[&blobs.layer_digest(0)].clone();
+    let server = layer_faults(&blobs, move |_, _| Reply::with(200, &[("Content-Encoding", "gzip")], &layer));
+    let bench = Bench::new();
+    assert_eq!(listing(&bench.pull(&app(&server)).unwrap().layers[0]), "a=1");
+}
+
+#[test]
 fn a_bad_or_oversized_document_is_explained() {
     type Edit = fn(&mut Value, &mut Value);
-    let edits: [(Edit, &str); 11] = [
+    let edits: [(Edit, &str); 13] = [
         (|manifest, _| manifest["layers"][0]["digest"] = "sha256:../../../escape".into(), "is not a sha256"),
         (|manifest, _| manifest["layers"][0]["size"] = (-1).into(), "no valid size"),
         (|manifest, _| manifest["layers"][0]["size"] = u64::MAX.into(), "no space"),
@@ -70,6 +79,8 @@ fn a_bad_or_oversized_document_is_explained() {
         (|_, config| config["padding"] = " ".repeat(4 << 20).into(), "limit of 4 MiB"),
         (|_, config| config["rootfs"]["diff_ids"][0] = Digest::of(b"").as_str().into(), "after decompression"),
         (|_, config| config["rootfs"]["diff_ids"] = json!(vec![Digest::of(b"").as_str(); 129]), "limit of 128"),
+        (|manifest, _| manifest["padding"] = vec![json!({"a": 0}); 20_000].into(), "limit of 30000 JSON values"),
+        (|_, config| config["padding"] = vec![0; 40_000].into(), "limit of 30000 JSON values"),
         (|_, config| config["os"] = "windows".into(), "not for Linux"),
         (|_, config| config["config"]["User"] = 1000.into(), "User in its configuration"),
     ];
@@ -80,7 +91,7 @@ fn a_bad_or_oversized_document_is_explained() {
         assert_says(bench.pull(&app(&server)), want);
         assert!(bench.stored("records").is_empty() && bench.stored("layers").is_empty());
     }
-    let large = Blobs::edited(&[Tar::of("a")], |manifest, _| manifest["padding"] = " ".repeat(4_000_000).into());
+    let large = Blobs::edited(&[Tar::of("a")], |manifest, _| manifest["padding"] = "\"{,".repeat(1_000_000).into());
     Bench::new().pull(&app(&registry(&large, |_, reply| reply))).unwrap();
 }
 
