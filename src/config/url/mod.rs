@@ -4,6 +4,7 @@ use std::io::Read;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use ureq::http::header::AUTHORIZATION;
 use ureq::http::{HeaderName, HeaderValue, Uri};
 
 use super::last_good::{LastGood, UNRECORDED};
@@ -46,7 +47,12 @@ impl Url {
                     .remedy("Write it as `Name: value`, on one line.")
             })
         };
-        let headers = headers.iter().enumerate().map(header).collect::<Result<_>>()?;
+        let mut headers: Vec<(HeaderName, _)> = headers.iter().enumerate().map(header).collect::<Result<_>>()?;
+        if let Some((login, _)) = uri.authority().and_then(|authority| authority.as_str().rsplit_once('@'))
+            && headers.iter().all(|(name, _)| name != AUTHORIZATION)
+        {
+            headers.extend(http::url_auth(login).parse().ok().map(|value| (AUTHORIZATION, value)));
+        }
         Ok(Self { shown: format!("{}{}", site(&uri), uri.path()), uri, headers, node_name: node_name.into() })
     }
 

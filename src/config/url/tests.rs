@@ -123,6 +123,19 @@ fn headers_follow_redirects_only_within_their_site() {
 }
 
 #[test]
+fn a_login_in_the_url_is_unescaped_and_yields_to_a_header() {
+    let server = Server::start(None, |_| Reply::with(200, &[], b""));
+    for (headers, want) in
+        [(vec![], http::basic_auth("me", "p@ss")), (vec!["authorization: Bearer x".into()], "Bearer x".into())]
+    {
+        let url = Url::new(&format!("http://me:p%40ss@{}/", server.address()), &headers, "n").unwrap();
+        url.fetch(Duration::from_secs(60)).unwrap();
+        let sent = server.requests().pop().unwrap().headers.into_iter().filter(|(name, _)| name == "authorization");
+        assert_eq!(sent.map(|(_, value)| value).collect::<Vec<_>>(), [want]);
+    }
+}
+
+#[test]
 fn redirects_resolve_and_never_drop_tls() {
     let from = parse("https://h:1/a/b?c").unwrap();
     for (location, want) in [

@@ -13,7 +13,7 @@ mod tests;
 use std::io;
 use std::time::Duration;
 
-pub use proxy::{Proxy, is_loopback};
+pub use proxy::{Proxy, is_loopback, url_auth};
 
 use super::tls::{self, Identity, Trust};
 use crate::sys::{Error, VERSION};

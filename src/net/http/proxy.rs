@@ -70,13 +70,18 @@ impl Server {
         let (login, address) = rest.rsplit_once('@').unwrap_or(("", rest));
         let uri: Uri = format!("http://{address}").parse().map_err(|_| invalid())?;
         let host = bare(uri.host().filter(|host| !host.is_empty()).ok_or_else(invalid)?).to_owned();
-        let (user, password) = login.split_once(':').unwrap_or((login, ""));
         let authorization = match login {
             "" => String::new(),
-            _ => format!("Proxy-Authorization: {}\r\n", super::basic_auth(&unescape(user), &unescape(password))),
+            _ => format!("Proxy-Authorization: {}\r\n", url_auth(login)),
         };
         Ok(Self { tls, host, port: uri.port_u16().unwrap_or(if tls { 443 } else { 80 }), authorization })
     }
+}
+
+/// The `Authorization` value for a URL's `USER[:PASSWORD]`. ureq would leave its `%` escapes in.
+pub fn url_auth(login: &str) -> String {
+    let (user, password) = login.split_once(':').unwrap_or((login, ""));
+    super::basic_auth(&unescape(user), &unescape(password))
 }
 
 fn unescape(text: &str) -> String {
