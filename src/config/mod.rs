@@ -135,6 +135,19 @@ mod tests {
     }
 
     #[test]
+    fn sync_gives_every_sources_pods_in_any_mode() {
+        for mode in [Mode::Incremental, Mode::SnapshotAndUpdates, Mode::Snapshot] {
+            let config = Config::new(mode, Recorder::new("n"));
+            for (source, name) in [("file", "a"), ("api", "b")] {
+                block_on(config.source(source).send(Op::Set, vec![pod(name, |_| {})]));
+                block_on(config.next());
+            }
+            config.sync();
+            assert_eq!(show(&block_on(config.next()).messages), "Set * [b a]", "{mode:?}");
+        }
+    }
+
+    #[test]
     fn seen_all_comes_with_the_batch_that_makes_it_true_and_skips_are_events() {
         let events = Recorder::new("n");
         let config = Config::new(Mode::Incremental, events.clone());

@@ -144,6 +144,29 @@ fn edits_and_renames_replace_a_pod_and_a_removal_waits() {
 }
 
 #[test]
+fn an_empty_folder_counts_as_seen() {
+    let mut rig = Rig::new("m");
+    fs::create_dir(rig.at("m")).unwrap();
+    let (folder, source) = rig.folder();
+    let _task = spawn(run(folder, Dirs::locate(Some(rig.at("state"))).unwrap(), source));
+    let batch = block_on(next(&rig.config));
+    assert_eq!((show(&batch.messages).as_str(), batch.seen_all), ("Add file []", true));
+}
+
+/// A write through a hard link elsewhere gives the folder no event.
+#[test]
+fn the_periodic_reading_finds_an_edit_that_no_event_told_of() {
+    let mut rig = Rig::new("m");
+    rig.write("elsewhere/web.yaml", &manifest("web", "one"));
+    fs::create_dir(rig.at("m")).unwrap();
+    fs::hard_link(rig.at("elsewhere/web.yaml"), rig.at("m/web.yaml")).unwrap();
+    assert_eq!(rig.start(), "Add file [web-edge1]");
+    rig.write("elsewhere/web.yaml", &manifest("web", "another"));
+    let batch = block_on(crate::sys::clock::timeout(crate::sys::tick::PERIOD * 4, rig.config.next()));
+    assert_eq!(show(&batch.expect("the folder was not read again").messages), REPLACED);
+}
+
+#[test]
 fn only_regular_files_with_ordinary_names_are_read() {
     let mut rig = Rig::new("m[1]*");
     for skipped in [".web.yaml.swp", "sub/x.yaml", "x~", "x.bak", "x.swp", "x.orig", "x.tmp", "#x#", "x.dpkg-old"] {

@@ -249,6 +249,33 @@ fn long_names_and_large_numbers_come_from_pax_and_gnu_headers() {
 }
 
 #[test]
+fn the_habits_of_real_builders_are_met() {
+    let long = format!("{}/{}", "d".repeat(90), "f".repeat(90));
+    let mut ustar = tar::Header::new_ustar();
+    ustar.set_path(&long).unwrap();
+    ustar.set_mode(0o644);
+    ustar.set_cksum();
+    let ustar = [&ustar.as_bytes()[..], &[0; 1024]].concat();
+    let mut unended = Tar::of("f=x").bytes();
+    unended.truncate(513);
+    let apple = Tar::default().pax(&[("SCHILY.xattr.com.apple.provenance", b"\x01\0"), ("mtime", b"-1.5")]);
+    for (why, bytes, want) in [
+        ("Bazel repeats directories", Tar::of("./ ./etc/ ./etc/a ./ ./etc/").bytes(), "etc/ etc/a"),
+        ("old Go puts the type in the mode", Tar::default().with(0, 0o100_644).and("f").bytes(), "f"),
+        ("ko and Nix write absolute names", Tar::of("/ /app/ /app/a=x /b=>/app/a").bytes(), "app/ app/a=x b=x"),
+        ("Debian links before it fills", Tar::of("bin->usr/bin usr/ usr/bin/").bytes(), "bin->usr/bin usr/ usr/bin/"),
+        ("a split name, and blank numbers", ustar, &format!("{}/ {long}", &long[..90])),
+        ("an owner in base 256", Tar::default().with(1 << 30, 0o644).and("f").bytes(), "f(1073741824:1073741825:644)"),
+        ("macOS attributes", apple.and("f").bytes(), "f"),
+        ("old umoci left off the padding", unended, "f=x"),
+        ("Docker's empty layer", vec![0; 1024], ""),
+    ] {
+        let mut stack = Stack::new();
+        assert_eq!(stack.add_blob(&gzip(&bytes), &bytes).map(|_| stack.listing()).as_deref(), Ok(want), "{why}");
+    }
+}
+
+#[test]
 fn gzip_members_and_zstd_frames_decode_in_sequence() {
     let plain = Tar::of("a=1 b=2").bytes();
     let (first, second) = plain.split_at(700);
