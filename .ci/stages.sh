@@ -35,7 +35,6 @@ stage_clippy() {
 }
 
 stage_test() {
-    need_debs iproute2 nftables
     cargo test --locked --no-fail-fast
 }
 

@@ -94,33 +94,36 @@ mod tests {
 
     use super::*;
     use crate::net::http::testing::isolate_network;
-    use crate::net::testing::ip;
+    use crate::net::netlink::Request;
+    use crate::net::testing::{Namespace, add_address, add_route, add_veth, change, flush_addresses};
     use crate::sys::clock::timeout;
 
     #[test]
     fn follows_the_best_address_as_the_network_comes_up() {
         isolate_network();
-        ip("link add wlan0 up type veth peer name docker0");
-        ip("link add eth0 up type veth peer name eth1");
-        ip("link set docker0 up");
-        ip("link set eth1 up");
+        let far = Namespace::new();
+        ["docker0", "wlan0", "eth0"].into_iter().for_each(|link| add_veth(link, link, &far));
         let changes = address_changes().unwrap();
-        for (command, want) in [
-            ("address add 172.17.0.1/16 dev docker0", None),
-            ("address add 169.254.3.4/16 dev eth0", None),
-            ("address add fd00::5/64 dev eth0 nodad", Some("fd00::5")),
-            ("address add 192.168.1.5/24 dev wlan0", Some("192.168.1.5")),
-            ("address add 192.168.2.5/24 dev eth0", Some("192.168.1.5")),
-            ("route add default via 192.168.2.1 metric 600", Some("192.168.2.5")),
-            ("route add default via 192.168.1.1 metric 100", Some("192.168.1.5")),
-            ("address add 192.168.3.5/24 dev eth0", Some("192.168.1.5")),
-            ("route add default via 192.168.2.1 src 192.168.3.5 metric 50", Some("192.168.3.5")),
-            ("address flush dev eth0", Some("192.168.1.5")),
-            ("address flush dev wlan0", None),
-        ] {
-            ip(command);
-            smol::future::block_on(timeout(Duration::from_secs(30), changes.next())).expect(command);
-            assert_eq!(node_address().map(|ip| ip.to_string()).as_deref(), want, "{command}");
+        let steps: [(fn(), _); _] = [
+            (|| add_address("docker0", "172.17.0.1", 16), None),
+            (|| add_address("eth0", "169.254.3.4", 16), None),
+            (|| add_address("docker0", "fd00:1::1", 64), None),
+            (|| add_address("eth0", "fd00::5", 64), Some("fd00::5")),
+            (|| add_address("wlan0", "192.168.1.5", 24), Some("192.168.1.5")),
+            (|| add_address("eth0", "192.168.2.5", 24), Some("192.168.1.5")),
+            (|| add_route(None, "192.168.2.1", None, 600), Some("192.168.2.5")),
+            (|| add_route(None, "192.168.1.1", None, 100), Some("192.168.1.5")),
+            (|| add_address("eth0", "192.168.3.5", 24), Some("192.168.1.5")),
+            (|| add_route(None, "192.168.2.1", Some("192.168.3.5"), 50), Some("192.168.3.5")),
+            (|| flush_addresses("eth0"), Some("192.168.1.5")),
+            (|| flush_addresses("wlan0"), Some("fd00::5")),
+            (|| change(Request::default().delete_link("eth0")), None),
+        ];
+        for (step, (act, want)) in steps.into_iter().enumerate() {
+            act();
+            let woken = smol::future::block_on(timeout(Duration::from_secs(30), changes.next()));
+            assert!(woken.is_some(), "step {step}");
+            assert_eq!(node_address().map(|ip| ip.to_string()).as_deref(), want, "step {step}");
         }
     }
 }

@@ -5,7 +5,9 @@ use rustix::net::{AddressFamily, RecvFlags, SendFlags, SocketType, sockopt};
 
 use super::*;
 use crate::net::http::testing::isolate_network;
-use crate::net::testing::{Namespace, ip, run};
+use crate::net::testing::{
+    Namespace, add_address, add_route, add_veth, change, ethernet_links, flush_addresses, ruleset,
+};
 
 const PATIENCE: Duration = Duration::from_secs(30);
 const NODE: &str = "192.168.7.1";
@@ -25,9 +27,9 @@ impl Rig {
         isolate_network();
         set_sysctl("ipv4/ip_forward", false).unwrap();
         let (state, neighbour) = (tempfile::tempdir().unwrap(), Namespace::new());
-        ip(&format!("link add lan up type veth peer name lan netns {}", neighbour.path().display()));
-        ip(&format!("address add {NODE}/24 dev lan"));
-        neighbour.enter(|| [ip(&format!("address add {NEIGHBOUR}/24 dev lan")), ip("link set lan up")]);
+        add_veth("lan", "lan", &neighbour);
+        add_address("lan", NODE, 24);
+        neighbour.enter(|| add_address("lan", NEIGHBOUR, 24));
         let dirs = Dirs::locate(Some(state.path().into())).unwrap();
         Self { network: PodNetwork::new(&dirs, Cidr::default()), dirs, neighbour, _state: state }
     }
@@ -83,14 +85,14 @@ fn receive(socket: &UdpSocket) -> String {
 }
 
 fn link_names() -> Vec<String> {
-    Socket::route().unwrap().links().unwrap().into_iter().map(|link| link.name).collect()
+    ethernet_links().into_iter().map(|(name, ..)| name).collect()
 }
 
 #[test]
 fn pods_reach_each_other_and_the_node_as_themselves_and_the_lan_as_the_node() {
     let rig = Rig::new();
     rig.network.detach("unknown").unwrap();
-    assert_eq!(link_names(), ["lo", "lan"], "nothing is made until a pod needs it");
+    assert_eq!(link_names(), ["lan"], "nothing is made until a pod needs it");
     let ((a, a_ip), (b, b_ip)) = (rig.pod("a", &[]), rig.pod("b", &[]));
     assert_eq!([&a_ip, &b_ip], ["10.244.0.2", "10.244.0.3"]);
 
@@ -102,10 +104,10 @@ fn pods_reach_each_other_and_the_node_as_themselves_and_the_lan_as_the_node() {
     assert_eq!(seen_as(&in_b, &b_ip, 80), GATEWAY);
     assert_eq!(rig.localnet(), "0\n");
 
-    let bridge_mac = || ip(&format!("-brief link show {}", rig.network.names.bridge));
+    let bridge_mac = || ethernet_links().into_iter().find(|link| link.0 == rig.network.names.bridge).unwrap().2;
     let before = bridge_mac();
     rig.network.detach("a").unwrap();
-    assert_eq!(a.enter(link_names), ["lo"]);
+    assert_eq!(a.enter(ethernet_links), []);
     assert_eq!(bridge_mac(), before);
     assert_eq!(rig.pod("c", &[]).1, "10.244.0.4");
 }
@@ -157,9 +159,9 @@ fn the_loopback_stays_the_nodes_own() {
         [(&pod, POD_LINK, GATEWAY, &on_node, 6000, 6000), (&rig.neighbour, "lan", NODE, &in_pod, 5000, 5001)]
     {
         sender.enter(|| {
-            ip("address flush dev lo");
+            flush_addresses("lo");
             set_sysctl(&format!("ipv4/conf/{link}/route_localnet"), true).unwrap();
-            ip(&format!("route add 127.0.0.1 via {node}"));
+            add_route(Some("127.0.0.1"), node, None, 0);
             let socket = udp("0.0.0.0:0");
             socket.send_to(b"to the loopback", ("127.0.0.1", closed)).unwrap();
             socket.send_to(b"to the node", (node, open)).unwrap();
@@ -218,19 +220,19 @@ fn attaching_again_keeps_the_address_and_mends_what_was_lost() {
     let ((mut pod, address), (other, other_ip)) = (rig.pod("pod", &ports), rig.pod("other", &[]));
     let (in_other, bridge) = (other.enter(listen), rig.network.names.bridge.clone());
     for harm in ["nothing", "agent", "rules", "address", "bridge", "namespace"] {
-        let links = ip("-brief link");
+        let links = ethernet_links();
         match harm {
             "agent" => rig.restart(),
-            "rules" => drop(run("nft", "flush ruleset")),
-            "address" => drop(ip(&format!("address flush dev {bridge}"))),
-            "bridge" => drop(ip(&format!("link delete {bridge}"))),
+            "rules" => nftables::replace(&Socket::netfilter().unwrap(), &rig.network.names.table, &[]).unwrap(),
+            "address" => flush_addresses(&bridge),
+            "bridge" => change(Request::default().delete_link(&bridge)),
             "namespace" => pod = Namespace::new(),
             _ => {}
         }
         assert_eq!(rig.network.attach("pod", &pod.path(), &ports).unwrap().to_string(), address, "{harm}");
         assert_eq!(seen_as(&pod.enter(listen), "127.0.0.1", 8080), GATEWAY, "{harm}");
         assert_eq!(pod.enter(|| seen_as(&in_other, &other_ip, 80)), address, "{harm}");
-        assert!(harm != "agent" || ip("-brief link") == links);
+        assert!(harm != "agent" || ethernet_links() == links);
     }
     rig.restart();
     rig.network.detach("pod").unwrap();
@@ -247,9 +249,15 @@ fn pods_keep_an_old_subnet_until_the_last_of_them_goes() {
     let (in_new, on_lan) = (new.enter(listen), rig.neighbour.enter(listen));
     assert_eq!(old.enter(|| seen_as(&in_new, &new_ip, 80)), old_ip);
     assert_eq!(old.enter(|| seen_as(&on_lan, NEIGHBOUR, 80)), NODE);
+    let old_subnet_is_served = || {
+        let addresses = Socket::route().unwrap().addresses().unwrap();
+        let in_a_rule = ruleset().concat().windows(4).any(|bytes| bytes == [10, 244, 0, 0]);
+        (addresses.iter().any(|address| address.ip.to_string() == GATEWAY), in_a_rule)
+    };
+    assert_eq!(old_subnet_is_served(), (true, true));
     rig.network.detach("old").unwrap();
     assert_eq!(new.enter(|| seen_as(&on_lan, NEIGHBOUR, 80)), NODE);
-    assert!(!(ip("address") + &run("nft", "list ruleset")).contains("10.244."));
+    assert_eq!(old_subnet_is_served(), (false, false));
 }
 
 #[test]
@@ -273,7 +281,8 @@ fn many_pods_and_ports_at_once_leave_nothing_and_reset_spares_another_node() {
     let other_dirs = Dirs::locate(Some(rig.dirs.state.join("other"))).unwrap();
     let (other, kept) = (PodNetwork::new(&other_dirs, "10.99.0.0/24".parse().unwrap()), Namespace::new());
     other.attach("kept", &kept.path(), &[]).unwrap();
-    let before = (link_names(), run("nft", "list ruleset"));
+    let before = (link_names(), ruleset());
+    assert_eq!(before.1.len(), 3, "a table, a chain and a rule");
 
     let rig = &rig;
     let pods = std::thread::scope(|scope| {
@@ -288,7 +297,7 @@ fn many_pods_and_ports_at_once_leave_nothing_and_reset_spares_another_node() {
     }
     for _ in 0..2 {
         reset(&rig.dirs).unwrap();
-        assert_eq!((link_names(), run("nft", "list ruleset")), before);
+        assert_eq!((link_names(), ruleset()), before);
     }
     assert!(!rig.network.names.records.exists());
 }
