@@ -5,15 +5,18 @@ use std::fs;
 use rustix::mount::{MountFlags, UnmountFlags, mount, mount_bind, unmount};
 use serde_json::json;
 
-use crate::harness::{TestNode, container_status};
+use crate::harness::{Process, TestNode, container_status, wait_until};
 use crate::runtime::{assert_says, container, observe};
 
 /// A node that sees only cgroup v2. On a machine that uses v1, that tree has no controllers.
 fn node_on_v2() -> TestNode {
     let mut node = TestNode::new();
     let table = fs::read_to_string("/proc/self/mounts").unwrap();
-    let tree = table.lines().find_map(|line| line.strip_prefix("cgroup2 ").filter(|rest| rest.starts_with("/sys/")));
-    let tree = tree.expect("the machine has no cgroup v2 mount").split(' ').next().unwrap();
+    let tree = table.lines().find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {
+        [_, point, "cgroup2", ..] if point.starts_with("/sys/") => Some(point),
+        _ => None,
+    });
+    let tree = tree.expect("the machine has no cgroup v2 mount");
     node.inside(|| mount_bind(tree, "/sys/fs/cgroup").unwrap());
     node.start();
     node
@@ -37,23 +40,59 @@ fn only_the_standard_devices_open_unless_privileged() {
 fn a_process_is_in_its_cgroup_from_its_first_instruction() {
     for node in [TestNode::started(), node_on_v2()] {
         let script = "cd /sys/fs/cgroup; [ -e cgroup.procs ] || cd pids; grep -cx $$ cgroup.procs; \
-            cut -d: -f3 /proc/self/cgroup | sort -u";
-        assert_eq!(observe(&node, "p", container(json!({})), script), "1\n/\n");
+            cut -d: -f3 /proc/self/cgroup | sort -u; stat -c %a .";
+        assert_eq!(observe(&node, "p", container(json!({})), script), "1\n/\n755\n");
     }
 }
 
-#[test]
-fn a_memory_limit_kills_or_is_said_to_be_unenforced() {
-    let hog = json!({"restartPolicy": "Never", "containers": [{
-        "command": ["dd", "if=/dev/zero", "of=/dev/null", "bs=64M", "count=1"],
-        "resources": {"limits": {"memory": "16Mi"}},
-    }]});
-    let node = TestNode::started();
-    node.add_pod("hog", hog.clone());
-    let pod = node.wait_for_phase("hog", "Failed");
-    let end = &container_status(&pod, "main")["state"]["terminated"];
-    assert_eq!((&end["reason"], &end["exitCode"]), (&json!("OOMKilled"), &json!(137)));
+/// Raspberry Pi OS boots with it off.
+fn machine_has_memory_controller() -> bool {
+    let on_v2 = |root| fs::read_to_string(format!("{root}/cgroup.controllers")).is_ok_and(|all| all.contains("memory"));
+    fs::exists("/sys/fs/cgroup/memory/tasks").unwrap() || on_v2("/sys/fs/cgroup") || on_v2("/sys/fs/cgroup/unified")
+}
 
+/// Outgrows its memory limit once the node's `files` has one called `go`.
+fn add_hog(node: &TestNode) {
+    let main = json!({
+        "sh": "echo up; until [ -e /ctl/go ]; do sleep 0.05; done; exec dd if=/dev/zero of=/dev/null bs=64M count=1",
+        "resources": {"limits": {"memory": "16Mi"}},
+        "volumeMounts": [{"name": "ctl", "mountPath": "/ctl"}],
+    });
+    let volume = json!({"name": "ctl", "hostPath": {"path": node.files()}});
+    node.add_pod("hog", json!({"restartPolicy": "Never", "volumes": [volume], "containers": [main]}));
+    node.wait_for_log("hog", "main", "up");
+}
+
+#[test]
+fn a_memory_limit_kills_even_while_the_agent_is_down_or_is_said_to_be_unenforced() {
+    let mut node = TestNode::started();
+    add_hog(&node);
+    let (phase, reason, code) = if machine_has_memory_controller() {
+        ("Failed", "OOMKilled", 137)
+    } else {
+        node.wait_for_event("LimitNotEnforced", "cgroup_enable=memory");
+        ("Succeeded", "Completed", 0)
+    };
+    node.kill();
+    fs::write(node.files().join("go"), "").unwrap();
+    wait_until("only the keeper to be left", || node.processes().len() == 1);
+    node.start();
+    let pod = node.wait_for_phase("hog", phase);
+    let end = &container_status(&pod, "main")["state"]["terminated"];
+    assert_eq!((&end["reason"], &end["exitCode"]), (&json!(reason), &json!(code)));
+}
+
+#[test]
+fn a_guaranteed_pod_gets_as_low_an_oom_score_as_the_node_may_give() {
+    let node = TestNode::started();
+    let mut trial = node.program("sh");
+    let allowed = Process::spawn(trial.args(["-c", "echo -997 >/proc/self/oom_score_adj"])).wait().code == 0;
+    let spec = container(json!({"resources": {"limits": {"cpu": "500m", "memory": "32Mi"}}}));
+    assert_eq!(observe(&node, "p", spec, "cat /proc/self/oom_score_adj"), if allowed { "-997\n" } else { "0\n" });
+}
+
+#[test]
+fn a_process_above_the_nodes_cgroup_is_named_as_what_keeps_limits_from_it() {
     // Either v2 lacks the controller, or a process in the parent cgroup keeps it from being handed down.
     let mut node = node_on_v2();
     node.coracle(&["reset"]).success();
@@ -67,7 +106,8 @@ fn a_memory_limit_kills_or_is_said_to_be_unenforced() {
     let mut command = node.program("sh");
     command.args(["-c", &squat, "sh"]).args(agent.get_args().skip_while(|argument| *argument != node.binary));
     node.start_with(&mut command);
-    node.add_pod("hog", hog);
+    add_hog(&node);
+    fs::write(node.files().join("go"), "").unwrap();
     node.wait_for_phase("hog", "Succeeded");
     node.wait_for_event("LimitNotEnforced", &format!("Move the processes in {parent}"));
 }
@@ -76,7 +116,7 @@ fn a_memory_limit_kills_or_is_said_to_be_unenforced() {
 fn without_cgroups_the_agent_says_how_to_mount_them() {
     let node = TestNode::new();
     node.inside(|| mount("tmpfs", "/sys/fs/cgroup", "tmpfs", MountFlags::empty(), None).unwrap());
-    let said = crate::harness::Process::spawn(&mut node.agent_command()).wait().failure();
+    let said = Process::spawn(&mut node.agent_command()).wait().failure();
     assert_says(&said, &["mount -t cgroup2"]);
     node.inside(|| unmount("/sys/fs/cgroup", UnmountFlags::DETACH).unwrap());
 }

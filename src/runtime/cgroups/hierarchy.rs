@@ -1,7 +1,8 @@
 //! One mounted cgroup tree, of either version.
 
-use std::fs::{self, File};
+use std::fs::{DirBuilder, File};
 use std::io::{ErrorKind, Write};
+use std::os::unix::fs::DirBuilderExt;
 use std::path::{Path, PathBuf};
 
 use crate::sys::{Context, Error, Result, files, mount};
@@ -74,14 +75,17 @@ impl Hierarchy {
     /// Makes a cgroup and its parents, and hands our controllers down to it.
     pub fn create(&self, name: &str) -> Result<PathBuf> {
         let dir = self.top.join(name);
+        // A launcher has no umask, and whoever may write to a cgroup's directory may make and own a cgroup in it.
+        let mut builder = DirBuilder::new();
+        builder.mode(0o755);
         if !self.v2 {
-            return fs::create_dir_all(&dir).cannot("create cgroup", &dir).map(|()| dir);
+            return builder.recursive(true).create(&dir).cannot("create cgroup", &dir).map(|()| dir);
         }
         let mut level = self.mount.clone();
         for part in dir.strip_prefix(&self.mount).unwrap_or(&dir) {
             self.delegate(&level);
             level.push(part);
-            match fs::create_dir(&level) {
+            match builder.create(&level) {
                 Err(error) if error.kind() != ErrorKind::AlreadyExists => {
                     return Err(error).cannot("create cgroup", &level);
                 }
