@@ -221,14 +221,14 @@ fn a_sub_path_stays_in_its_volume() {
 #[test]
 fn the_kernels_files_are_masked_or_read_only() {
     let node = TestNode::started();
-    let script = "for f in kcore keys timer_list interrupts; do [ -e /proc/$f ] && head -c1 /proc/$f; done; \
+    let script = "for f in kcore keys timer_list interrupts; do head -c1 /proc/$f 2>/dev/null | grep -qa '' && echo $f; done; \
         for d in /sys/firmware /sys/devices/virtual/powercap /proc/acpi /proc/scsi; do [ -e $d ] && ls -A $d; done; \
         grep -E ' /(proc/(sys|irq|bus|fs|sysrq-trigger)|sys(/[^ ]*)?) ' /proc/mounts | cut -d' ' -f2,4 | cut -d, -f1";
     let seen = observe(&node, "plain", container(json!({})), script);
     assert!(seen.lines().all(|line| line.starts_with('/') && line.ends_with(" ro")), "{seen}");
     assert_says(&seen, &["/sys ro", "/sys/fs/cgroup ro", "/proc/sys ro", "/proc/irq ro"]);
     let seen = observe(&node, "privileged", container(json!({"securityContext": {"privileged": true}})), script);
-    assert!(seen.contains("/sys rw") && !seen.contains("/proc/sys"), "{seen}");
+    assert!(seen.contains("interrupts\n") && seen.contains("/sys rw") && !seen.contains("/proc/sys"), "{seen}");
 }
 
 #[test]
@@ -265,7 +265,11 @@ fn mounts_cross_only_when_asked_and_read_only_keeps_other_flags() {
     node.wait_for_log("p", "main", "up");
     let run = |script: &str| node.exec("p", "main", script).success();
     run("for d in /none/a /in/b /own; do mkdir $d && mount -t tmpfs none $d || exit; done");
-    assert_eq!(table(), before);
+    // A copy of one of the real machine's mounts goes whenever its owner removes the mount point.
+    let ours = |line: &&String| line.contains(node.files().to_str().unwrap());
+    let after = table();
+    assert!(after.iter().all(|line| before.contains(line)), "{after:#?}");
+    assert!(after.iter().filter(ours).eq(before.iter().filter(ours)), "{after:#?}");
     let writes = "for d in /ro /ro/early /all /all/early; do touch $d/x 2>&1 | grep -c Read-only; done; true";
     assert_eq!(run(writes), "1\n0\n1\n1\n");
     assert_says(&run("grep ' /ro ' /proc/mounts"), &["ro,nosuid,nodev"]);
@@ -276,6 +280,31 @@ fn mounts_cross_only_when_asked_and_read_only_keeps_other_flags() {
     let mounts = json!([{"name": "v", "mountPath": "/both", "mountPropagation": "Bidirectional"}]);
     assert_says(&refusal(&node, "q", spec(&private, mounts)), &["CreateContainerError", "not a shared mount"]);
     node.inside(|| [&shared, &private].map(|dir| unmount(dir, UnmountFlags::DETACH).unwrap()));
+}
+
+/// A service with `PrivateTmp` follows the machine's mounts, and a sandbox keeps those that it found as it started.
+#[test]
+fn other_mount_namespaces_neither_keep_a_pods_mounts_nor_hold_up_its_removal() {
+    let node = TestNode::started();
+    let ram = json!({"name": "ram", "emptyDir": {"medium": "Memory"}});
+    let main = json!({"sh": "echo up; exec sleep 1000", "volumeMounts": [{"name": "ram", "mountPath": "/ram"}]});
+    node.add_pod("p", json!({"volumes": [ram], "containers": [main]}));
+    node.wait_for_log("p", "main", "up");
+    let bystanders = ["slave", "private"].map(|propagation| {
+        let mut command = node.program("unshare");
+        command.args(["--mount", "--propagation", propagation, "sh", "-c", "echo up; exec sleep 1000"]);
+        let process = Process::spawn(&mut command);
+        wait_until("a new mount namespace", || process.stdout() == "up\n");
+        process
+    });
+    let state = format!("{}/", node.state_dir().display());
+    let pods_mounts = |process: &Process| {
+        let table = fs::read_to_string(format!("/proc/{}/mounts", process.pid())).unwrap();
+        table.lines().filter(|line| line.contains(&state) && !line.contains("/state/run ")).count()
+    };
+    assert!(bystanders.iter().all(|process| pods_mounts(process) >= 5), "three namespaces, shm and the volume");
+    node.remove_pod("p");
+    wait_until("the copies to go", || bystanders.iter().all(|process| pods_mounts(process) == 0));
 }
 
 #[test]
@@ -313,6 +342,9 @@ fn capabilities_users_and_filters_follow_the_security_context() {
         let spec = container(json!({"image": image, "imagePullPolicy": "Never", "securityContext": context}));
         assert_eq!(observe(&node, name, spec, script).trim(), want, "{name}");
     }
+    let as_root =
+        container(json!({"image": "base", "imagePullPolicy": "Never", "securityContext": {"runAsNonRoot": true}}));
+    assert_says(&refusal(&node, "root", as_root), &["CreateContainerConfigError", "runAsNonRoot"]);
     let huge = Layer::new().file("etc/group", 0o644, vec![b'#'; 5 << 20]);
     for (name, image, want) in [
         ("ghost", Image::base().config("User", json!("ghost")), "not in its /etc/passwd"),

@@ -79,9 +79,10 @@ fn last_reply(socket: UnixStream) -> Value {
     serde_json::from_str(&BufReader::new(socket).lines().next().unwrap().unwrap()).unwrap()
 }
 
-/// Counts until `/ctl/stop` appears, then exits with 42.
+/// Counts until `/ctl/stop` appears, then exits with 42. It prints `held` and waits while there is a `/ctl/hold`.
 fn add_counter(node: &TestNode, name: &str) {
-    let script = "n=0; until [ -e /ctl/stop ]; do n=$((n+1)); echo $n; echo $n >/ctl/new; mv /ctl/new /ctl/count; sleep 0.01; done; exit 42";
+    let script = "n=0; until [ -e /ctl/stop ]; do n=$((n+1)); echo $n; echo $n >/ctl/new; mv /ctl/new /ctl/count; sleep 0.01; \
+        [ -e /ctl/hold ] && echo held; while [ -e /ctl/hold ]; do sleep 0.01; done; done; exit 42";
     let main = json!({"sh": script, "volumeMounts": [{"name": "ctl", "mountPath": "/ctl"}]});
     let volume = json!({"name": "ctl", "hostPath": {"path": node.files()}});
     node.add_pod(name, json!({"restartPolicy": "Never", "volumes": [volume], "containers": [main]}));
@@ -99,7 +100,7 @@ fn let_it_count(node: &TestNode) {
 fn assert_counted_to_the_end(node: &TestNode, name: &str) -> Value {
     let pod = node.wait_for_phase(name, "Failed");
     let want: String = (1..=count(node)).map(|number| format!("{number}\n")).collect();
-    assert_eq!(node.logs(name, "main").success(), want);
+    assert_eq!(node.logs(name, "main").success().replacen("held\n", "", 1), want);
     assert_eq!(container_status(&pod, "main")["restartCount"], 0);
     container_status(&pod, "main")["state"]["terminated"].clone()
 }
@@ -114,6 +115,8 @@ fn a_container_its_log_and_its_exit_code_outlive_the_agent() {
     let_it_count(&node);
     node.start();
     assert_eq!((id_of(&node, "p"), &record(&node, &id)["run"]), (id.clone(), &run));
+    let pid = u32::try_from(run["pid"].as_u64().unwrap()).unwrap();
+    assert_eq!(status_field(pid, "NSpid"), format!("{pid}\t1"), "the container's first process is the same");
     node.kill();
     fs::write(node.files().join("stop"), "").unwrap();
     wait_until("the exit to be stored", || record(&node, &id)["end"]["code"] == 42);
@@ -126,23 +129,12 @@ fn a_new_keeper_adopts_containers_and_loses_no_line() {
     let mut node = TestNode::started();
     add_counter(&node, "p");
     let id = id_of(&node, "p");
+    // With nothing on its way, the keeper cannot die between reading a line and writing it.
+    fs::write(node.files().join("hold"), "").unwrap();
+    node.wait_for_log("p", "main", "held\n");
     node.kill();
-    // Stopped first, and only while idle, it cannot die between reading a line and writing it.
-    let first = keeper(&node);
-    eventually("the keeper to stop while it waits", || {
-        let signal = |signal| kill_process(Pid::from_raw(first.cast_signed()).unwrap(), signal).unwrap();
-        signal(Signal::STOP);
-        wait_until("the keeper to stop", || status_field(first, "State").starts_with('T'));
-        let call = fs::read_to_string(format!("/proc/{first}/syscall")).unwrap();
-        // Of its calls, only `epoll_pwait` has 64 as its third argument.
-        if call.split(' ').nth(3) == Some("0x40") {
-            Ok(())
-        } else {
-            signal(Signal::CONT);
-            Err(call)
-        }
-    });
     kill_keeper(&node);
+    fs::remove_file(node.files().join("hold")).unwrap();
     let_it_count(&node);
     node.start();
     assert_eq!(id_of(&node, "p"), id);

@@ -3,6 +3,7 @@
 use serde_json::{Value, json};
 
 use crate::harness::TestNode;
+use crate::runtime::observe;
 
 fn confined(profile: Value, add: &[&str], script: &str) -> Value {
     json!({"containers": [{"sh": script, "securityContext": {"seccompProfile": profile, "capabilities": {"add": add}}}]})
@@ -14,6 +15,18 @@ fn the_default_profile_follows_capabilities() {
     for (name, add, want) in [("plain", &[][..], "denied\n"), ("admin", &["SYS_ADMIN"], "allowed\n")] {
         assert_eq!(node.run_pod(name, confined(json!({"type": "RuntimeDefault"}), add, script)), want);
     }
+}
+
+#[test]
+fn the_default_profile_denies_keyctl_and_sends_clone3_back_to_libc() {
+    let node = TestNode::started();
+    // With these arguments neither call does anything: unfiltered, both fail with an error of their own.
+    let errno_of = |call| format!("perl -e 'syscall({call}, 9999, 0); print 0 + $!, qq(\\n)'");
+    let script = [libc::SYS_keyctl, libc::SYS_clone3].map(errno_of).join("; ");
+    let pod = |kind: &str| confined(json!({"type": kind}), &[], "");
+    let filtered = observe(&node, "filtered", pod("RuntimeDefault"), &script);
+    assert_eq!(filtered, format!("{}\n{}\n", libc::EPERM, libc::ENOSYS));
+    assert!(observe(&node, "free", pod("Unconfined"), &script).ends_with(&format!("\n{}\n", libc::EINVAL)));
 }
 
 #[test]
