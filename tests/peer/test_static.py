@@ -53,7 +53,7 @@ def test_add_edit_break_and_remove(peer: Peer) -> None:
         return listed(node, "pods")[0]["status"]["containerStatuses"][0]["containerID"]
 
     def faults() -> list[dict]:
-        return [event for event in listed(node, "events") if event["type"] == "Warning"]
+        return [event for event in listed(node, "events") if event["reason"] == "FailedValidation"]
 
     write_pod(node, "app", "config", "Always")
     wait_for("the first log", lambda: node.coracle("logs", "app").stdout == greeting.format("default args"))
@@ -61,7 +61,7 @@ def test_add_edit_break_and_remove(peer: Peer) -> None:
 
     manifest.write_text(manifest.read_text()[:150])
     [fault] = wait_for("an event", faults)
-    assert (fault["reason"], fault["count"]) == ("FailedValidation", 1), fault
+    assert (fault["type"], fault["count"]) == ("Warning", 1), fault
     assert "app.json:" in fault["message"], fault
     assert container() == first
 
