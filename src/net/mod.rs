@@ -2,6 +2,7 @@
 
 mod cidr;
 mod conntrack;
+mod forwarding;
 mod host;
 mod links;
 mod netlink;
@@ -11,6 +12,7 @@ mod pods;
 mod testing;
 
 pub use cidr::Cidr;
+pub use forwarding::ForwardingOff;
 pub use host::{address_changes, node_address};
 pub use pods::{HostPort, PodNetwork, Protocol, reset};
 

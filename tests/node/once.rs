@@ -43,6 +43,17 @@ fn the_hello_example_greets() {
 }
 
 #[test]
+fn forwarding_is_left_as_it_was_found() {
+    const SETTING: &str = "/proc/sys/net/ipv4/ip_forward";
+    let node = TestNode::new();
+    for found in ["0\n", "1\n"] {
+        node.inside(|| std::fs::write(SETTING, found).unwrap());
+        run_once(&node, &example("hello")).success();
+        assert_eq!(node.inside(|| std::fs::read_to_string(SETTING).unwrap()), found);
+    }
+}
+
+#[test]
 fn the_sidecar_example_labels_its_lines() {
     let log = run_once(&TestNode::new(), &example("sidecar")).success();
     assert!(log.lines().count() == 4 && log.ends_with("/shipper] 3,23.5\n"), "{log}");

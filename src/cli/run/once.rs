@@ -13,6 +13,7 @@ use smol::stream::StreamExt;
 use super::{Options, facts, folder, listen_for, lock, services};
 use crate::config::{self, Config, Mode};
 use crate::model::{Phase, RestartPolicy};
+use crate::net::ForwardingOff;
 use crate::node::objects::Objects;
 use crate::node::{ContainerView, Facts, Home, Node, PodView, Supervisor};
 use crate::runtime::logs::{LogOptions, Reader};
@@ -63,8 +64,9 @@ fn run_in_state_dir(mut options: Options, signals: Signals) -> Result<ExitCode> 
     // Away from the default subnet, which a real node on this machine may be using.
     let own_subnet = || format!("10.245.{}.0/24", random_u64() % 256).parse().ok();
     options.pod_cidr = options.pod_cidr.or_else(own_subnet);
+    let forwarding = ForwardingOff::observe();
     let outcome = block_on(Box::pin(run_pods(&options, &home, signals)));
-    let reset = home.reset();
+    let reset = home.reset().and_then(|()| forwarding.map_or(Ok(()), ForwardingOff::restore));
     outcome.and_then(|code| reset.map(|()| code))
 }
 

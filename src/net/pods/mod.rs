@@ -362,7 +362,7 @@ fn disable_ipv6(link: &str) {
 }
 
 /// Writes only on change: `/proc/sys` may be read-only, and writing `ip_forward` resets other settings.
-fn set_sysctl(name: &str, on: bool) -> Result<()> {
+pub(super) fn set_sysctl(name: &str, on: bool) -> Result<()> {
     let (path, value) = (Path::new("/proc/sys/net").join(name), if on { b"1\n" } else { b"0\n" });
     if files::read(&path, 16)?.is_some_and(|found| found == value) {
         return Ok(());
