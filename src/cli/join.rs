@@ -8,7 +8,7 @@ use crate::config::Source;
 use crate::model::{Taint, TaintEffect};
 use crate::net::Cidr;
 use crate::node::Node;
-use crate::node::cluster::{self, Credentials};
+use crate::node::cluster::{self, Credentials, ServingCertificate};
 use crate::server;
 use crate::sys::dirs::Dirs;
 use crate::sys::task::Task;
@@ -18,6 +18,7 @@ pub struct ClusterFlags {
     pub kubeconfig: Option<PathBuf>,
     pub bootstrap_kubeconfig: Option<PathBuf>,
     pub rotate_certificates: bool,
+    pub rotate_server_certificates: bool,
     /// To register with.
     pub taints: Vec<Taint>,
     /// For as long as the cluster has allocated none.
@@ -32,6 +33,7 @@ impl Default for ClusterFlags {
             kubeconfig: None,
             bootstrap_kubeconfig: None,
             rotate_certificates: true,
+            rotate_server_certificates: false,
             taints: Vec::new(),
             fallback_pod_cidr: Cidr::default(),
             server: server::node::Settings::default(),
@@ -68,10 +70,15 @@ pub fn connect(flags: &ClusterFlags, dirs: &Dirs, node_name: &str) -> Result<Opt
     }
     let mut credentials = Credentials::open(kubeconfig, bootstrap, flags.rotate_certificates, dirs, node_name)?;
     let (taints, fallback_pod_cidr, mut server) = (flags.taints.clone(), flags.fallback_pod_cidr, flags.server.clone());
+    let authority = std::mem::take(&mut credentials.authority);
     if server.client_ca.is_empty() {
-        server.client_ca = std::mem::take(&mut credentials.authority);
+        server.client_ca.clone_from(&authority);
     }
-    Ok(Some(Link { credentials, settings: cluster::Settings { taints, fallback_pod_cidr, port: server.port }, server }))
+    let is_wanted = flags.rotate_server_certificates && server.certificate_file.is_none();
+    server.signed_file = is_wanted.then(|| dirs.state.join("pki/serving-signed.pem"));
+    let serving = server.signed_file.clone().map(|file| ServingCertificate { file, authority });
+    let settings = cluster::Settings { taints, fallback_pod_cidr, port: server.port, serving };
+    Ok(Some(Link { credentials, settings, server }))
 }
 
 impl Link {

@@ -178,3 +178,15 @@ def test_a_request_waits_for_an_administrators_verdict(peer: Peer) -> None:
     node.start(*flags, wait=False)
     peer.kubectl("certificate", "approve", request(1))
     ready(peer, "node/coracle")
+
+
+def test_a_serving_certificate_from_the_cluster_rotates(peer: Peer) -> None:
+    node = peer.start_node("--rotate-server-certificates")
+
+    def approve_until_signed_twice() -> bool:
+        for request in items(peer, "csr"):
+            if request["spec"]["signerName"] == "kubernetes.io/kubelet-serving" and not request["status"]:
+                peer.kubectl("certificate", "approve", request["metadata"]["name"])
+        return node.log().count("a new serving certificate") >= 2
+
+    wait_for("a renewal", approve_until_signed_twice)

@@ -15,7 +15,7 @@ port=port tlsCertFile=tls-cert-file/ tlsPrivateKeyFile=tls-private-key-file/ pod
 clusterDNS=cluster-dns clusterDomain=cluster-domain resolvConf=resolv-conf/ seccompDefault=seccomp-default \
 allowedUnsafeSysctls=allowed-unsafe-sysctls podPidsLimit=pod-max-pids containerLogMaxSize=container-log-max-size \
 containerLogMaxFiles=container-log-max-files rotateCertificates=rotate-certificates \
-authentication.x509.clientCAFile=client-ca-file/";
+serverTLSBootstrap=rotate-server-certificates authentication.x509.clientCAFile=client-ca-file/";
 
 /// Settings that only ask for what coracle always does.
 const ALWAYS: &str = "\

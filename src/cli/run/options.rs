@@ -45,6 +45,7 @@ Cluster:
       --address IP, --port N        The node's HTTPS server [0.0.0.0, 10250]
       --tls-cert-file FILE, --tls-private-key-file FILE
                                     Its certificate [self-signed]
+      --rotate-server-certificates  Ask the cluster for that certificate
       --client-ca-file FILE         Whose client certificates it accepts [the cluster's CA]
 Network:
       --pod-cidr CIDR               Pod addresses, unless a cluster assigns them [10.244.0.0/24]
@@ -64,7 +65,8 @@ The kubelet's --pod-manifest-path, --hostname-override, --root-dir, --pod-logs-d
 CORACLE_LOG=warn or debug sets how much the agent logs.
 ";
 
-const SWITCHES: [&str; 4] = ["once", "rotate-certificates", "seccomp-default", "cached-image-fallback"];
+const SWITCHES: [&str; 5] =
+    ["once", "rotate-certificates", "rotate-server-certificates", "seccomp-default", "cached-image-fallback"];
 const MAX_CA_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
@@ -133,6 +135,7 @@ impl Options {
             "bootstrap-kubeconfig" => self.cluster.bootstrap_kubeconfig = path(),
             "register-with-taints" => self.cluster.taints = join::parse_taints(text)?,
             "rotate-certificates" => self.cluster.rotate_certificates = parse(text)?,
+            "rotate-server-certificates" => self.cluster.rotate_server_certificates = parse(text)?,
             "address" => server.address = parse(text)?,
             "port" => server.port = parse(text)?,
             "tls-cert-file" => server.certificate_file = path(),

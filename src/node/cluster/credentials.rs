@@ -5,27 +5,21 @@ use std::cell::Cell;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use base64::Engine;
-use base64::prelude::BASE64_STANDARD;
-use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair};
-use serde_json::{Value, json};
+use rcgen::KeyPair;
 use smol::Timer;
 
+use super::signing::{self, APPROVAL_WAIT, NODES_GROUP, Purpose};
 use crate::api::kubeconfig::{Kubeconfig, Text, User};
 use crate::api::x509::Summary;
-use crate::api::{self, Api, Failure, Feed, Remote, Reply, Retry, Selector, Update, jitter};
+use crate::api::{self, Api, Failure, Remote, Reply, Retry, jitter};
 use crate::net::tls::MAX_PEM_BYTES;
 use crate::sys::clock::{Timestamp, Uptime, timeout};
 use crate::sys::dirs::Dirs;
 use crate::sys::pool::DISK;
-use crate::sys::{Context, Error, Result, files, sha256_hex};
+use crate::sys::{Context, Error, Result, files};
 
-const NODES_GROUP: &str = "system:nodes";
 /// The wall clock may be set at any time, so no wait that depends on it is longer.
-const RECHECK: Duration = Duration::from_secs(600);
-/// How long one attempt waits for approval. The next one takes up the same request.
-const APPROVAL_WAIT: Duration = Duration::from_secs(300);
-const AFTER_DENIAL: Duration = Duration::from_secs(300);
+pub(super) const RECHECK: Duration = Duration::from_secs(600);
 /// Between two new certificates. It doubles while the server refuses each new one.
 const MIN_PAUSE: Duration = Duration::from_secs(2);
 
@@ -105,8 +99,7 @@ impl Credentials {
     /// Never completes.
     pub(super) async fn maintain(&self) {
         let (mut pause, mut not_before) = (MIN_PAUSE, Uptime::default());
-        // Drawn once, since the earliest of many draws would bring a fleet back into step.
-        let share = jitter(Duration::from_secs(1), 700, 900);
+        let share = renewal_share();
         loop {
             let Some(held) = self.certificate().await else { return std::future::pending().await };
             let due = renewal_time(&held, share).since(Timestamp::now()).max(not_before.since(Uptime::now()));
@@ -172,13 +165,7 @@ impl Credentials {
             (None, Some(old)) if self.is_refused().await => return Err(no_way_back(old).into()),
             (None, _) => (self.remote.clone(), APPROVAL_WAIT),
         };
-        let own_key = match key {
-            Some(key) => key,
-            None => key.insert(KeyPair::generate().map_err(cannot_sign)?),
-        };
-        let key_pem = own_key.serialize_pem();
-        let verdict = request(api, &signing_request(&self.node_name, own_key)?, wait).await?;
-        let chain = verdict.inspect_err(|_| *key = None)?;
+        let (chain, key_pem) = signing::ask(api, &self.node_name, Purpose::Client, key, wait).await?;
         let (login, pem) = (self.remote.login(), self.pem.clone());
         let kept = DISK.run(move || {
             let renewal = login.renewal(&chain, key_pem.as_bytes()).context(|| "the signer's answer")?;
@@ -206,7 +193,7 @@ fn load_bootstrap(path: &Path) -> Result<Kubeconfig> {
     })
 }
 
-fn write(path: &Path, bytes: &[u8]) -> Result<()> {
+pub(super) fn write(path: &Path, bytes: &[u8]) -> Result<()> {
     path.parent().map(files::create_dir_durable).transpose()?;
     files::write_durable(path, bytes)
 }
@@ -216,8 +203,13 @@ fn node_named(certificate: &Summary) -> Option<&str> {
     certificate.common_name.strip_prefix("system:node:").filter(|_| is_node)
 }
 
+/// To be drawn once, since the earliest of many draws would bring a fleet back into step.
+pub(super) fn renewal_share() -> Duration {
+    jitter(Duration::from_secs(1), 700, 900)
+}
+
 /// When `share` of a second has passed for each second of the certificate's life.
-fn renewal_time(certificate: &Summary, share: Duration) -> Timestamp {
+pub(super) fn renewal_time(certificate: &Summary, share: Duration) -> Timestamp {
     let life = certificate.not_after.seconds - certificate.not_before.seconds;
     Timestamp::from_seconds(certificate.not_before.seconds + life * i64::from(share.subsec_millis()) / 1000)
 }
@@ -226,63 +218,4 @@ fn no_way_back(held: &Summary) -> Error {
     let (until, now) = (held.not_after, Timestamp::now());
     Error::new(format!("the API server refuses the node's certificate, which is valid until {until}; it is now {now}"))
         .remedy("Replace the kubeconfig, or give --bootstrap-kubeconfig, and restart the agent.")
-}
-
-fn cannot_sign(error: rcgen::Error) -> Error {
-    Error::new(format!("cannot make a certificate request: {error}"))
-}
-
-/// Named after the key, so that a repeated attempt finds the request that is already waiting.
-fn signing_request(node_name: &str, key: &KeyPair) -> Result<Value> {
-    let mut params = CertificateParams::default();
-    params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::OrganizationName, NODES_GROUP);
-    params.distinguished_name.push(DnType::CommonName, format!("system:node:{node_name}"));
-    let pem = params.serialize_request(key).and_then(|request| request.pem()).map_err(cannot_sign)?;
-    Ok(json!({
-        "apiVersion": api::SIGNING_REQUESTS.api_version,
-        "kind": api::SIGNING_REQUESTS.kind,
-        "metadata": {"name": format!("node-csr-{:.20}", sha256_hex(key.public_key_raw()))},
-        "spec": {
-            "request": BASE64_STANDARD.encode(pem),
-            "signerName": "kubernetes.io/kube-apiserver-client-kubelet",
-            "usages": ["digital signature", "client auth"],
-        },
-    }))
-}
-
-/// The inner failure is the cluster's verdict on this request, which must not be made again.
-async fn request(api: Remote, request: &Value, wait: Duration) -> Reply<Reply<Vec<u8>>> {
-    let name = request["metadata"]["name"].as_str().unwrap_or_default();
-    match api.create(&api::SIGNING_REQUESTS.all(), request).await {
-        Ok(_) => log::info!("asked for a client certificate with CertificateSigningRequest {name}"),
-        Err(Failure { code: Failure::CONFLICT, .. }) => {}
-        Err(failure) => return Err(failure),
-    }
-    let selector = Selector::field("metadata.name", name);
-    let mut feed = Feed::new(std::rc::Rc::new(api), api::SIGNING_REQUESTS.all(), selector);
-    let verdict = async {
-        loop {
-            let found = match feed.next().await {
-                Update::Listed(mut found) => found.pop(),
-                Update::Put(found) => Some(found),
-                Update::Deleted(_) => None,
-            };
-            let Some(found) = found.map(|found| found.to_value()) else {
-                return Err(Failure::new(0, format!("request {name} was deleted")));
-            };
-            let mut conditions = found["status"]["conditions"].as_array().into_iter().flatten();
-            if let Some(refusal) = conditions.find(|found| found["type"] == "Denied" || found["type"] == "Failed") {
-                let message = format!("request {name} was marked {}: {}", refusal["type"], refusal["message"]);
-                return Err(Failure { retry_after: AFTER_DENIAL, ..Failure::new(0, message) });
-            }
-            if let Some(chain) = found["status"]["certificate"].as_str().filter(|chain| !chain.is_empty()) {
-                return Ok(BASE64_STANDARD.decode(chain).unwrap_or_default());
-            }
-        }
-    };
-    timeout(wait, verdict).await.ok_or_else(|| {
-        let remedy = format!("Approve it with `kubectl certificate approve {name}`.");
-        Error::new(format!("request {name} has not been signed")).remedy(remedy).into()
-    })
 }

@@ -12,6 +12,8 @@ mod mirror;
 mod node_status;
 mod publisher;
 mod registration;
+mod serving;
+mod signing;
 mod source;
 mod status_patch;
 mod subnet;
@@ -23,6 +25,7 @@ use async_channel::{Receiver, Sender};
 pub use credentials::Credentials;
 use ledger::Ledger;
 use serde_json::{Value, json};
+pub use serving::ServingCertificate;
 use subnet::Subnet;
 
 use super::Node;
@@ -40,6 +43,8 @@ pub struct Settings {
     pub fallback_pod_cidr: Cidr,
     /// Where the node's HTTPS server listens.
     pub port: u16,
+    /// If the cluster is to sign that server's certificate.
+    pub serving: Option<ServingCertificate>,
 }
 
 /// What the tasks share.
@@ -95,7 +100,7 @@ impl Signal {
 }
 
 /// Returns at once, without touching the network.
-pub fn start(node: Rc<Node>, credentials: Credentials, source: Source, settings: Settings) -> Vec<Task> {
+pub fn start(node: Rc<Node>, credentials: Credentials, source: Source, mut settings: Settings) -> Vec<Task> {
     let remote: Remote = credentials.remote();
     let name = node.facts().name.clone();
     node.events().normal(&Subject::node(&name), "Starting", "Starting coracle.".into());
@@ -114,6 +119,7 @@ pub fn start(node: Rc<Node>, credentials: Credentials, source: Source, settings:
     let member = async move {
         credentials.obtain().await;
         let node = cluster.node.clone();
+        let _serving = settings.serving.take().map(|own| spawn(serving::run(cluster.clone(), remote.clone(), own)));
         let _tasks = [
             spawn(registration::run(cluster.clone(), settings, reports)),
             spawn(lease::run(cluster.clone(), remote.reserved())),

@@ -19,59 +19,48 @@ use crate::sys::{Context, Error, Result, files};
 
 pub struct Tls {
     clients: Arc<dyn ClientCertVerifier>,
-    source: Source,
-    config: Option<Arc<ServerConfig>>,
-}
-
-enum Source {
     /// A certificate and its key, and when each was last changed.
-    Given([PathBuf; 2], [Option<SystemTime>; 2]),
-    SelfSigned {
-        path: PathBuf,
-        name: String,
-    },
+    files: Option<([PathBuf; 2], [Option<SystemTime>; 2])>,
+    /// Where the node keeps the certificate that it shows for want of those, and the name in it.
+    own: (PathBuf, String),
+    config: Option<Arc<ServerConfig>>,
 }
 
 impl Tls {
     pub fn new(settings: &Settings, dirs: &Dirs, name: &str) -> Result<Self> {
         let clients = client_verifier(&settings.client_ca).context(|| "the client CA")?;
-        match (settings.certificate_file.clone(), settings.key_file.clone()) {
+        let (files, config) = match (settings.certificate_file.clone(), settings.key_file.clone()) {
             (Some(certificate), Some(key)) => {
                 let paths = [certificate, key];
                 let changed = change_times(&paths);
-                let config = Some(server_config(&clients, load(&paths)?)?);
-                Ok(Self { clients, source: Source::Given(paths, changed), config })
+                let config = server_config(&clients, load(&paths)?)?;
+                (Some((paths, changed)), Some(config))
             }
-            (None, None) => {
-                let source = Source::SelfSigned { path: dirs.state.join("pki/serving.pem"), name: name.to_owned() };
-                Ok(Self { clients, source, config: None })
-            }
-            _ => Err(Error::new("a serving certificate and its key go together")
-                .remedy("Give both --tls-cert-file and --tls-private-key-file, or neither.")),
-        }
-    }
-
-    /// For the next connection. Given files are read again once they change. The node's own certificate is
-    /// made when first needed, since a key can mean waiting for entropy just after boot.
-    pub async fn config(&mut self) -> Result<Arc<ServerConfig>> {
-        let key = match (&mut self.source, &self.config) {
-            (Source::SelfSigned { .. }, Some(config)) => return Ok(config.clone()),
-            (Source::SelfSigned { path, name }, None) => {
-                let (path, name) = (path.clone(), name.clone());
-                DISK.run(move || self_signed(&path, &name)).await?
-            }
-            (Source::Given(paths, changed), config) => {
-                let is_new = std::mem::replace(changed, change_times(paths)) != *changed;
-                match (is_new.then(|| load(paths)), config) {
-                    (None, Some(config)) => return Ok(config.clone()),
-                    (Some(Err(error)), Some(config)) => {
-                        log::warn!("keeping the serving certificate that was read before: {error}");
-                        return Ok(config.clone());
-                    }
-                    (loaded, _) => loaded.unwrap_or_else(|| load(paths))?,
-                }
+            (None, None) => (settings.signed_file.clone().map(|both| ([both.clone(), both], [None; 2])), None),
+            _ => {
+                return Err(Error::new("a serving certificate and its key go together")
+                    .remedy("Give both --tls-cert-file and --tls-private-key-file, or neither."));
             }
         };
+        Ok(Self { clients, files, own: (dirs.state.join("pki/serving.pem"), name.to_owned()), config })
+    }
+
+    /// For the next connection. Files are read again once they change. The node's own certificate is made when
+    /// first needed, since a key can mean waiting for entropy just after boot.
+    pub async fn config(&mut self) -> Result<Arc<ServerConfig>> {
+        if let Some((paths, changed)) = &mut self.files
+            && std::mem::replace(changed, change_times(paths)) != *changed
+        {
+            match load(paths) {
+                Ok(key) => self.config = Some(server_config(&self.clients, key)?),
+                Err(error) => log::warn!("keeping the serving certificate as it is: {error}"),
+            }
+        }
+        if let Some(config) = &self.config {
+            return Ok(config.clone());
+        }
+        let (path, name) = self.own.clone();
+        let key = DISK.run(move || self_signed(&path, &name)).await?;
         Ok(self.config.insert(server_config(&self.clients, key)?).clone())
     }
 }

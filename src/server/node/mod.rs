@@ -40,6 +40,8 @@ pub struct Settings {
     /// Both or neither. Without them the node signs a certificate for itself.
     pub certificate_file: Option<PathBuf>,
     pub key_file: Option<PathBuf>,
+    /// Where a certificate from the cluster will appear, with its key, to replace the node's own.
+    pub signed_file: Option<PathBuf>,
     /// PEM. If it is empty, only tokens are accepted.
     pub client_ca: Vec<u8>,
 }
@@ -47,7 +49,7 @@ pub struct Settings {
 impl Default for Settings {
     fn default() -> Self {
         let address = Ipv4Addr::UNSPECIFIED.into();
-        Self { address, port: 10250, certificate_file: None, key_file: None, client_ca: Vec::new() }
+        Self { address, port: 10250, certificate_file: None, key_file: None, signed_file: None, client_ca: Vec::new() }
     }
 }
 
