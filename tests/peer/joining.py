@@ -83,6 +83,12 @@ class Relay:
         self.cut = True
         self.dead.update(self.connections)
 
+    def hang_up(self) -> None:
+        """Like a load balancer whose idle time has run out for every connection."""
+        for connection in list(self.connections):
+            with contextlib.suppress(OSError):
+                connection.shutdown(socket.SHUT_RDWR)
+
     def resume(self) -> None:
         """New connections work."""
         self.cut = False

@@ -4,10 +4,11 @@ import ipaddress
 import json
 import os
 import re
+import time
 from typing import Any
 
 from joining import await_renewal, conditions, items, lease, ready, running, static_pod, write_manifest
-from support import DEADLINE, NODE_IP, PKI, Peer, pod_manifest, run, wait_for
+from support import DEADLINE, NODE_IP, PKI, Peer, lab, pod_manifest, run, wait_for
 
 POLITE = "trap 'exit 0' TERM; sleep 1000 & wait"
 
@@ -78,6 +79,25 @@ def test_the_node_object_is_mended(peer: Peer) -> None:
     addresses = [{"type": "InternalIP", "address": "10.200.0.77"}, {"type": "Hostname", "address": "coracle"}]
     wait_for("the new address alone", lambda: peer.get("node/coracle")["status"]["addresses"] == addresses)
     run("ip", "address", "delete", "10.200.0.77/24", "dev", "lab0")
+
+
+def test_the_node_follows_its_address(peer: Peer) -> None:
+    peer.start_node("--node-ip=")
+    peer.run_pod("web", f"echo ahoy; {POLITE}")
+
+    def is_at(ip: str) -> bool:
+        addresses = [address["address"] for address in peer.get("node/coracle")["status"]["addresses"]]
+        return addresses == [ip, "coracle"] and peer.get("pod/web")["status"]["hostIP"] == ip
+
+    assert is_at(NODE_IP)
+    run("ip", "address", "add", "10.201.0.1/24", "dev", "lab1")
+    try:
+        run("ip", "route", "add", "default", "dev", "lab1")
+        wait_for("the new address", lambda: is_at("10.201.0.1"))
+        assert peer.kubectl("logs", "web").stdout == "ahoy\n"
+    finally:
+        run("ip", "address", "del", "10.201.0.1/24", "dev", "lab1")
+    wait_for("the old address", lambda: is_at(NODE_IP))
 
 
 def test_labels_and_extended_resources_added_later_admit_pods(peer: Peer) -> None:
@@ -171,6 +191,35 @@ def test_a_pod_gets_its_token_and_its_events_are_merged(peer: Peer) -> None:
     user = json.loads(peer.kubectl("create", "-f-", "-ojson", stdin=json.dumps(review)).stdout)["status"]["user"]
     assert user["username"] == f"system:serviceaccount:{peer.namespace}:default"
     assert user["extra"]["authentication.kubernetes.io/pod-name"] == ["web"]
+
+
+def test_a_token_is_replaced_when_it_is_due(peer: Peer) -> None:
+    node = peer.start_node()
+    peer.run_pod("web", POLITE)
+
+    def token() -> str:
+        return peer.kubectl("exec", "web", "--", "cat", "/var/run/secrets/kubernetes.io/serviceaccount/token").stdout
+
+    # The server grants no less than ten minutes, so bring forward the time that the node has noted.
+    first = token()
+    node.stop(keep_pods=True)
+    soon = int((time.clock_gettime(time.CLOCK_BOOTTIME) + 10) * 1e6)
+    lab("node-exec", node.name, "sh", "-c", f"sed -i 's/^[0-9]*/{soon}/' {node.state}/run/pods/*/tokens/*")
+    node.start()
+    wait_for("a new token", lambda: token() != first)
+
+
+def test_a_service_with_deep_managed_fields_holds_up_no_pod(peer: Peer) -> None:
+    fields: dict[str, Any] = {}
+    for _ in range(200):
+        fields = {"f:deep": fields}
+    entry = {"manager": "m", "operation": "Update", "apiVersion": "v1", "fieldsType": "FieldsV1", "fieldsV1": fields}
+    peer.kubectl("create", "service", "clusterip", "deep", "--tcp=80")
+    peer.kubectl("patch", "service/deep", "--type=merge", "-p", json.dumps({"metadata": {"managedFields": [entry]}}))
+    assert json.dumps(peer.get("service/deep", "--show-managed-fields")).count("f:deep") == 200
+    peer.start_node()
+    peer.run_pod("web", POLITE)
+    assert "DEEP_SERVICE_PORT=80" in peer.kubectl("exec", "web", "--", "env").stdout
 
 
 def test_a_static_pod_has_a_mirror(peer: Peer) -> None:

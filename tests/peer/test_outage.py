@@ -1,6 +1,7 @@
 """Pods outlast the API server, and the node catches up by itself."""
 
 import json
+import time
 
 from joining import Relay, await_renewal, kubeconfig, ready, running, static_pod, write_manifest
 from support import PKI, Node, Peer, lab, pod_manifest, wait_for
@@ -89,12 +90,27 @@ def test_a_container_restarts_with_its_files_while_the_server_is_down(peer: Peer
         lab("apiserver", "start")
 
 
-def test_the_link_dies_without_a_reset(peer: Peer) -> None:
-    relay = Relay()
+def start_behind(peer: Peer, relay: Relay) -> Node:
     lab("kubeconfig", "coracle")
     user = {"client-certificate": str(PKI / "node-coracle.crt"), "client-key": str(PKI / "node-coracle.key")}
     config = kubeconfig(peer.tmp / "relayed", user, {"server": f"https://{relay.address}"})
-    node = peer.start_node(f"--kubeconfig={config}")
+    return peer.start_node(f"--kubeconfig={config}")
+
+
+def test_a_load_balancer_hangs_up_on_quiet_watches(peer: Peer) -> None:
+    relay = Relay()
+    node = start_behind(peer, relay)
+    peer.run_pod("before", SLEEP)
+    await_renewal(peer)
+    time.sleep(2)  # a watch that ends within a second has failed
+    relay.hang_up()
+    peer.run_pod("after", SLEEP)
+    assert "cannot follow" not in node.log()
+
+
+def test_the_link_dies_without_a_reset(peer: Peer) -> None:
+    relay = Relay()
+    node = start_behind(peer, relay)
     for name in ("kept", "deleted"):
         peer.run_pod(name, SLEEP)
     containers = running(node)

@@ -122,6 +122,22 @@ def test_exec_with_and_without_a_terminal(peer: Peer) -> None:
         peer.kubectl("exec", "web", "--", "timeout", int(DEADLINE), "sh", "-c", gone)
 
 
+def test_a_command_starts_with_its_terminals_size(peer: Peer) -> None:
+    peer.start_node()
+    peer.run_pod("web", "exec sleep 1000")
+
+    def is_sized(env: Mapping[str, str]) -> bool:
+        terminal = Terminal()
+        terminal.resize(31, 97)
+        with background(peer, "exec", "-it", "web", "--", "stty", "size", stdin=terminal.device, env=env) as stty:
+            stty.process.wait(DEADLINE)
+        terminal.expect("\n")
+        return "31 97" in terminal.screen
+
+    # The size has a moment to arrive, which a busy machine may miss.
+    wait_for("sizes that come before the command", lambda: all(map(is_sized, 3 * TRANSPORTS)))
+
+
 def test_cp_both_ways(peer: Peer) -> None:
     peer.start_node()
     peer.run_pod("web", "exec sleep 1000")
