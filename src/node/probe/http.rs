@@ -37,11 +37,25 @@ pub struct Response {
     pub body: Vec<u8>,
 }
 
+/// The path and query of an action's `path`. The kubelet reads that as a URL, and discards any scheme and host.
+pub fn action_target(path: &str) -> String {
+    let Some((_, rest)) = split_scheme(path) else { return target(path) };
+    target(rest.trim_start_matches(|c| !matches!(c, '/' | '?' | '#')))
+}
+
+/// What comes before and after the `//` of a URL that names a host.
+fn split_scheme(url: &str) -> Option<(&str, &str)> {
+    let is_scheme = |text: &str| text.is_empty() || (text.ends_with(':') && !text.contains(['/', '?']));
+    url.split_once("//").filter(|(scheme, rest)| is_scheme(scheme) && !rest.starts_with('/'))
+}
+
 /// Makes a path safe for a request line, leaving the escapes that it already has.
-pub fn target(path: &str) -> String {
-    let mut target = String::from(if path.starts_with('/') { "" } else { "/" });
+fn target(path: &str) -> String {
+    let (mut target, mut in_query) = (String::from(if path.starts_with('/') { "" } else { "/" }), false);
     for byte in path.bytes().take_while(|byte| *byte != b'#') {
-        if byte.is_ascii_graphic() { target.push(byte.into()) } else { _ = write!(target, "%{byte:02X}") }
+        in_query |= byte == b'?';
+        let plain = byte.is_ascii_graphic() && (in_query || !b"\"<>\\^`{|}".contains(&byte));
+        if plain { target.push(byte.into()) } else { _ = write!(target, "%{byte:02X}") }
     }
     target
 }
@@ -67,8 +81,7 @@ impl Request {
     fn redirected(&self, location: &str) -> Option<Self> {
         let mut next = self.clone();
         let path = self.target.split('?').next().unwrap_or_default();
-        let absolute = location.split_once("//").filter(|(scheme, _)| !scheme.contains(['/', '?']));
-        let wanted = match absolute {
+        let wanted = match split_scheme(location) {
             Some((scheme, rest)) => {
                 next.tls = match scheme.to_ascii_lowercase().as_str() {
                     "" => self.tls,
@@ -233,6 +246,7 @@ mod tests {
             ("/x y#part", Some("http://10.0.0.9:81/x%20y")),
             ("c", Some("http://10.0.0.9:81/a/c")),
             ("./../../c/.", Some("http://10.0.0.9:81/c/")),
+            ("c//d", Some("http://10.0.0.9:81/a/c//d")),
             ("?r", Some("http://10.0.0.9:81/a/b?r")),
             ("/login?to=http://x/../", Some("http://10.0.0.9:81/login?to=http://x/../")),
             ("HTTPS://10.0.0.9", Some("https://10.0.0.9:443/")),
@@ -242,6 +256,19 @@ mod tests {
             ("ftp://10.0.0.9/", None),
         ] {
             assert_eq!(from.redirected(location).map(|next| next.url()).as_deref(), want, "{location}");
+        }
+    }
+
+    #[test]
+    fn an_actions_path_is_read_as_a_url() {
+        for (path, want) in [
+            ("http://localhost:8080/health?deep", "/health?deep"),
+            ("https://localhost?deep", "/?deep"),
+            ("a//b", "/a//b"),
+            ("/go?to=http://a/b", "/go?to=http://a/b"),
+            ("/{a|b}?q={a|b}", "/%7Ba%7Cb%7D?q={a|b}"),
+        ] {
+            assert_eq!(action_target(path), want);
         }
     }
 

@@ -202,7 +202,13 @@ fn request(target: &Target, action: &HttpGetAction, role: &str) -> Result<http::
         headers.retain(|(given, value)| !(given.eq_ignore_ascii_case(name) && value.is_empty()));
     }
     let (host, port) = (host(target, &action.host)?, port(target, &action.port)?);
-    Ok(http::Request { tls: action.scheme == Scheme::Https, host, port, target: http::target(&action.path), headers })
+    Ok(http::Request {
+        tls: action.scheme == Scheme::Https,
+        host,
+        port,
+        target: http::action_target(&action.path),
+        headers,
+    })
 }
 
 /// Such as `kube-probe/1.34`, which servers match on to keep probes out of their logs.
