@@ -3,6 +3,7 @@
 use std::fs;
 use std::os::unix::fs::{MetadataExt, symlink};
 
+use rustix::mount::{MountFlags, mount};
 use serde_json::{Value, json};
 
 use crate::harness::image::{Image, Layer};
@@ -181,4 +182,23 @@ fn an_images_volumes_are_seeded_and_writable_unless_a_mount_covers_them() {
     spec["containers"][0]["image"] = "shop.test/db:1".into();
     spec["containers"][0]["securityContext"] = json!({"readOnlyRootFilesystem": true});
     assert_eq!(node.run_pod("app", spec), "from the image\n750 7:8\n2700 7:8\n4750 7:8\n755 0:0\n/etc\n");
+}
+
+#[test]
+fn a_recursive_read_only_mount_covers_the_mounts_below_it_and_says_so() {
+    let node = TestNode::started();
+    let inner = node.files().join("inner");
+    fs::create_dir(&inner).unwrap();
+    node.inside(|| mount("tmpfs", &inner, "tmpfs", MountFlags::empty(), None).unwrap());
+    let mounts = ["Disabled", "Enabled", "IfPossible"].map(
+        |mode| json!({"name": "v", "mountPath": format!("/m/{mode}"), "readOnly": true, "recursiveReadOnly": mode}),
+    );
+    let spec = json!({
+        "volumes": [{"name": "v", "hostPath": {"path": node.files()}}],
+        "containers": [{"sh": "for d in /m/* /m/*/inner; do touch $d/x 2>/dev/null && echo $d; done; true", "volumeMounts": mounts}],
+    });
+    assert_eq!(node.run_pod("app", spec), "/m/Disabled/inner\n");
+    let pod = node.pod("app").unwrap();
+    let reported = &container_status(&pod, "main")["volumeMounts"];
+    assert_eq!([0, 1, 2].map(|at| &reported[at]["recursiveReadOnly"]), ["Disabled", "Enabled", "Enabled"]);
 }

@@ -5,7 +5,9 @@ use std::fs::{self, Permissions};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use super::{Ready, ownership};
+use rustix::mount::{MountFlags, mount_remount};
+
+use super::{Ready, WALKS, ownership};
 use crate::control::placement::MEMORY;
 use crate::model::{EmptyDirVolume, Pod, Quantity, VolumeSource};
 use crate::node::{PodContext, prepare};
@@ -33,6 +35,8 @@ pub async fn make(ctx: &PodContext, name: &str, source: &EmptyDirVolume) -> Resu
         match tmpfs_bytes {
             Some(bytes) => {
                 mount::tmpfs(&path, 0o1777, bytes)?;
+                // Without `nosuid` and `nodev`, as on the kubelet: image builders keep root file systems here.
+                mount_remount(&path, MountFlags::empty(), "").cannot("remount", &path)?;
                 if let Some(group) = group.filter(|group| !ownership::top_matches(&path, *group)) {
                     ownership::give(&path, group, ownership::READ_WRITE)?;
                 }
@@ -74,7 +78,7 @@ pub fn has_size_limits(pod: &Pod) -> bool {
 pub async fn over_limit(ctx: &PodContext) -> Option<String> {
     for (name, limit) in size_limits(&ctx.pod) {
         let path = disk_path(ctx, name);
-        if DISK.run(move || Ok(usage(&path))).await.is_ok_and(|bytes| bytes > limit.value().unsigned_abs()) {
+        if WALKS.run(move || Ok(usage(&path))).await.is_ok_and(|bytes| bytes > limit.value().unsigned_abs()) {
             return Some(format!("Usage of EmptyDir volume {name:?} exceeds the limit \"{limit}\". "));
         }
     }

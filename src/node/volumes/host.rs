@@ -6,7 +6,8 @@ use std::path::Path;
 
 use serde_json::Value;
 
-use super::{Ready, ownership};
+use super::{Ready, WALKS, ownership};
+use crate::api::events::Subject;
 use crate::model::{ClaimVolume, FromJson, FsGroupChangePolicy, HostPathType, HostPathVolume, NodeSelector};
 use crate::node::PodContext;
 use crate::sys::pool::DISK;
@@ -62,11 +63,12 @@ pub async fn claim(ctx: &PodContext, name: &str, source: &ClaimVolume) -> Result
     let security = &ctx.pod.spec.security_context;
     if let Some(group) = security.fs_group.filter(|_| volume["spec"]["local"].is_object() && !source.read_only) {
         let (path, always) = (ready.path.clone(), security.fs_group_change_policy == FsGroupChangePolicy::Always);
-        DISK.run(move || match always || !ownership::top_matches(&path, group) {
-            true => ownership::give(&path, group, ownership::READ_WRITE),
-            false => Ok(()),
-        })
-        .await?;
+        let glance = path.clone();
+        let due = always || !DISK.run(move || Ok(ownership::top_matches(&glance, group))).await?;
+        // FAT and most network shares have no owners to change, and the pod can often use them as they are.
+        if due && let Err(error) = WALKS.run(move || ownership::give(&path, group, ownership::READ_WRITE)).await {
+            ctx.events.warning(&Subject::pod(&ctx.pod), "FSGroupNotApplied", format!("volume {name:?}: {error}"));
+        }
     }
     files::create_dir(&ctx.run_dir.join("claims"))?;
     files::write_atomic(&record, object.json().as_bytes())?;

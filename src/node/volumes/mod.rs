@@ -19,10 +19,14 @@ use super::PodContext;
 use crate::api::events::Subject;
 use crate::model::{Container, Volume, VolumeSource};
 use crate::sys::clock::Uptime;
+use crate::sys::pool::Pool;
 use crate::sys::task::{Boxed, join_all};
 use crate::sys::{Error, Result};
 
 const CHECK_PERIOD: Duration = Duration::from_secs(60);
+
+/// Walking a large volume takes minutes, and must not hold up the threads that start other pods.
+static WALKS: Pool = Pool::new("walk", 2);
 
 #[derive(Clone, Default)]
 pub struct Volumes(Vec<(String, Ready)>);

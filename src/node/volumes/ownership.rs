@@ -14,6 +14,7 @@ pub const READ_WRITE: u32 = 0o660;
 const DIRECTORY: u32 = 0o2110;
 
 /// The top directory changes last, so that `top_matches` is never true of work that was cut short.
+/// A file that cannot be changed does not stop the rest, and the first such fault is returned.
 pub fn give(dir: &Path, group: u32, access: u32) -> Result<()> {
     let change = |entry: &Entry| {
         let mode = entry.mode() | access | if entry.metadata.is_dir() { DIRECTORY } else { 0 };
@@ -21,8 +22,15 @@ pub fn give(dir: &Path, group: u32, access: u32) -> Result<()> {
         if done { Ok(()) } else { entry.set_access(None, Some(group), mode) }
     };
     let root = Root::open(dir)?;
-    let below = tree::walk(&root, &mut |entry| if entry.path == Path::new("") { Ok(()) } else { change(entry) });
-    below.and_then(|()| change(&Entry::top(&root)?)).cannot("apply fsGroup to", dir)
+    let mut below = Ok(());
+    let walked = tree::walk(&root, &mut |entry| {
+        let changed = if entry.path == Path::new("") { Ok(()) } else { change(entry) };
+        if below.is_ok() {
+            below = changed.context(|| entry.path.display().to_string());
+        }
+        Ok(())
+    });
+    change(&Entry::top(&root)?).and(below).and(walked).cannot("apply fsGroup to", dir)
 }
 
 /// Whether the top directory looks as `give` leaves it, which is all that `OnRootMismatch` asks.
