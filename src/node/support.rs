@@ -6,7 +6,7 @@ use std::fmt;
 
 use serde_json::Value;
 
-use crate::model::{Pod, validate};
+use crate::model::{Pod, Quantity, validate};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Finding {
@@ -106,11 +106,16 @@ const GAPS: &[Gap] = &[
     refused(&["spec"], "runtimeClassName", is_set, "There is only the built-in runtime. Remove the field to use that."),
     refused(&["spec"], "resourceClaims", is_set, NO_CLAIMS),
     refused(&["resources"], "claims", is_set, NO_CLAIMS),
-    refused(&["resources"], "limits requests", |list| has_key(list, "hugepages-"), "Huge pages are not implemented."),
+    refused(
+        &["resources"],
+        "limits requests",
+        |list| has_amount(list, "hugepages-"),
+        "Huge pages are not implemented.",
+    ),
     warned(
         &["resources"],
         "limits",
-        |list| has_key(list, "ephemeral-storage"),
+        |list| has_amount(list, "ephemeral-storage"),
         "A limit on ephemeral-storage is not enforced. An emptyDir's sizeLimit is.",
     ),
     refused(
@@ -205,6 +210,12 @@ fn is_bad_hostname(value: &Value) -> bool {
 
 fn has_key(map: &Value, prefix: &str) -> bool {
     map.as_object().is_some_and(|map| map.keys().any(|key| key.starts_with(prefix)))
+}
+
+/// Charts often list a resource with an amount of zero.
+fn has_amount(list: &Value, prefix: &str) -> bool {
+    let mut all = list.as_object().into_iter().flatten();
+    all.any(|(name, amount)| name.starts_with(prefix) && !Quantity::from_value(amount).is_some_and(Quantity::is_zero))
 }
 
 fn names_apparmor_profile(annotations: &Value) -> bool {

@@ -22,16 +22,20 @@ pub fn admit(pod: &Pod, others: &[Arc<Pod>], facts: &Facts) -> Result<Vec<String
     let allocatable = allocatable(facts);
     fits(pod, others, facts, &allocatable).map_err(|misfit| Refusal::new(&misfit.reason(), &misfit))?;
 
-    let findings = support::review(pod);
+    // A pod is admitted again after a reboot, and must not be refused for a debugger that someone once added.
+    // An ephemeral container is judged alone, as it starts.
+    let mut findings = support::review(pod);
+    findings.retain(|finding| !finding.field.starts_with("spec.ephemeralContainers["));
     let refused: Vec<String> = findings.iter().filter(|finding| finding.refused).map(ToString::to_string).collect();
     if !refused.is_empty() {
         return Err(Refusal::new("UnsupportedField", &refused.join(" ")));
     }
     let mut warnings: Vec<String> = findings.iter().map(ToString::to_string).collect();
-    for container in pod.all_containers() {
+    for container in pod.spec.init_containers.iter().chain(&pod.spec.containers) {
         check_host_image(pod, &container.image).map_err(|error| Refusal::new("HostImageForbidden", &error))?;
         // The kubelet admits these too, since a resource may belong to the cluster and not to any node.
-        for name in container.resources.requests.keys().filter(|name| !allocatable.contains_key(*name)) {
+        let requests = container.resources.requests.iter();
+        for (name, _) in requests.filter(|(name, amount)| !amount.is_zero() && !allocatable.contains_key(*name)) {
             warnings.push(format!("container {} runs without {name}, which this node does not offer", container.name));
         }
     }
@@ -100,11 +104,16 @@ mod tests {
             (json!({"securityContext": {"sysctls": [{"name": "kernel.msgmax"}]}}), "SysctlForbidden"),
             (json!({"hostUsers": false}), "UnsupportedField"),
             (json!({"initContainers": [{"image": "host"}]}), "HostImageForbidden"),
+            (json!({"ephemeralContainers": [{"image": "host", "volumeDevices": [{}]}]}), ""),
+            (asking("hugepages-2Mi", "2Mi"), "UnsupportedField"),
         ] {
             assert_eq!(reason(&pod(spec.clone()), &facts()), want, "{spec}");
         }
         let warnings = admit(&pod(asking("a.test/radio", "1")), &[], &facts()).unwrap();
         assert!(matches!(&warnings[..], [only] if only.contains("a.test/radio")), "{warnings:?}");
+        for none_of in ["a.test/radio", "hugepages-2Mi"] {
+            assert_eq!(admit(&pod(asking(none_of, "0")), &[], &facts()), Ok(Vec::new()));
+        }
     }
 
     #[test]

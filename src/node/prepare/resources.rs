@@ -10,8 +10,6 @@ use crate::runtime::Resources;
 const BURSTABLE: &str = "burstable";
 const BEST_EFFORT: &str = "besteffort";
 const PROTECTED_OOM_SCORE: i32 = -997;
-/// The priority of `system-cluster-critical`.
-const CRITICAL_PRIORITY: i32 = 2_000_000_000;
 
 /// Ephemeral containers have no resources of their own.
 fn sized_containers(pod: &Pod) -> impl Iterator<Item = &Container> {
@@ -97,9 +95,8 @@ fn cgroup_values(milli_request: i64, milli_limit: Option<i64>, memory: Option<i6
 
 /// The less of the machine's memory a container asked for, the sooner it is killed.
 pub fn oom_score(pod: &Pod, container: &Container, machine_bytes: i64) -> i32 {
-    let critical = pod.is_static() || pod.spec.priority.is_some_and(|priority| priority >= CRITICAL_PRIORITY);
     match qos(pod) {
-        _ if critical && pod.spec.priority_class_name == "system-node-critical" => return PROTECTED_OOM_SCORE,
+        _ if pod.is_critical() && pod.spec.priority_class_name == "system-node-critical" => return PROTECTED_OOM_SCORE,
         QosClass::Guaranteed => return PROTECTED_OOM_SCORE,
         QosClass::BestEffort => return 1000,
         QosClass::Burstable => {}
