@@ -5,7 +5,7 @@ use std::fs;
 use serde_json::json;
 
 use crate::harness::image::Image;
-use crate::harness::{TestNode, container_status};
+use crate::harness::{TestNode, container_status, wait_until};
 
 #[test]
 fn a_container_gets_exactly_its_own_variables() {
@@ -87,4 +87,47 @@ fn an_exec_probe_is_bounded_whatever_its_command_does() {
     node.wait_for_pod("app", "a probe that leaves a child passes", |pod| {
         container_status(pod, "forks")["ready"] == true
     });
+}
+
+#[test]
+fn name_servers_that_come_late_reach_the_pods_that_have_not_set_their_own() {
+    let mut node = TestNode::new();
+    let (config, resolver) = (node.files().join("kubelet.json"), node.files().join("resolv.conf"));
+    let settings =
+        json!({"apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "resolvConf": resolver});
+    fs::write(&config, settings.to_string()).unwrap();
+    node.flags.push(format!("--config={}", config.display()));
+    node.start();
+    let own = "echo nameserver 192.0.2.99 > /etc/resolv.conf; echo 192.0.2.99 tunnel > /etc/hosts;";
+    for (name, first) in [("vpn", own), ("plain", "")] {
+        node.add_pod(name, json!({"containers": [{"sh": format!("{first} echo up; exec sleep 1000")}]}));
+        node.wait_for_log(name, "main", "up");
+    }
+    node.kill();
+    node.start();
+    fs::write(&resolver, "nameserver 192.0.2.53\n").unwrap();
+    wait_until("the server to arrive", || {
+        node.exec("plain", "main", "cat /etc/resolv.conf").stdout == "nameserver 192.0.2.53\n"
+    });
+    let kept = node.exec("vpn", "main", "cat /etc/resolv.conf /etc/hosts").success();
+    assert_eq!(kept, "nameserver 192.0.2.99\n192.0.2.99 tunnel\n");
+}
+
+#[test]
+fn a_strict_policy_leaves_out_the_groups_of_the_image() {
+    let node = TestNode::started();
+    node.import("shop.test/base:1", &Image::base());
+    for (name, policy, want) in [("merge", "Merge", "2345 3456 7000 8000"), ("strict", "Strict", "2345 7000 8000")] {
+        let spec = json!({
+            "securityContext":
+                {"runAsUser": 1234, "fsGroup": 8000, "supplementalGroups": [7000], "supplementalGroupsPolicy": policy},
+            "containers": [{"image": "shop.test/base:1", "sh": "id -G; exec sleep 1000"}],
+        });
+        node.add_pod(name, spec);
+        assert_eq!(node.wait_for_log(name, "main", "\n").trim(), want);
+        let pod = node.wait_for_phase(name, "Running");
+        assert_eq!(node.exec(name, "main", "id -G").success().trim(), want);
+        let reported = container_status(&pod, "main")["user"]["linux"]["supplementalGroups"].as_array().unwrap();
+        assert_eq!(reported.contains(&3456.into()), policy == "Merge", "{reported:?}");
+    }
 }

@@ -6,6 +6,7 @@ use super::admission::check_host_image;
 use super::env::{self, Inputs, Variables};
 use super::sources::Fetched;
 use super::{Refusal, hosts, mounts, resources, security};
+use crate::api::events::Subject;
 use crate::image::Image;
 use crate::model::Container;
 use crate::node::volumes::Volumes;
@@ -44,7 +45,12 @@ pub async fn container(
     mounts::add_defaults(&mut mounts, ctx, container, image, &dir, read_only_root);
     let (scratch, on_demand) = (dir.join("root"), volumes.made_on_demand(container));
     let own = [ctx.run_dir.clone(), ctx.state_dir.clone()];
+    let hosts_file = hosts::dir(ctx).join("hosts");
+    let (shared, cluster_domain, pod_ip) = (ctx.pod.clone(), settings.cluster_domain.clone(), ctx.pod_ip);
     let made = DISK.run(move || {
+        if mounts.iter().any(|mount| mount.source == hosts_file) {
+            hosts::write_hosts(&hosts_file, &shared, &cluster_domain, pod_ip)?;
+        }
         mounts::make_sources(&mounts, &dir, &on_demand)?;
         mounts::make_nested_targets(&mounts, &own).map(|()| mounts)
     });
@@ -84,9 +90,13 @@ fn check_changes(ctx: &PodContext, container: &Container, image: &Image) -> Resu
         return Ok(());
     };
     let own = format!("spec.ephemeralContainers[{index}].");
-    let refused =
-        support::review(&ctx.pod).into_iter().find(|finding| finding.refused && finding.field.starts_with(&own));
-    refused.map_or(Ok(()), |finding| Err(Error::new(finding.to_string())))
+    for finding in support::review(&ctx.pod).iter().filter(|finding| finding.field.starts_with(&own)) {
+        if finding.refused {
+            return Err(Error::new(finding.to_string()));
+        }
+        ctx.events.warning(&Subject::container(&ctx.pod, &container.name), "UnsupportedField", finding.to_string());
+    }
+    Ok(())
 }
 
 async fn variables(ctx: &PodContext, container: &Container) -> Result<Variables> {

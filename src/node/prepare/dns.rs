@@ -30,11 +30,18 @@ struct Resolver {
     options: Vec<String>,
 }
 
-pub fn resolv_conf(pod: &Pod, settings: &PodSettings, read: Read) -> Result<(String, Warnings)> {
+pub struct ResolvConf {
+    pub text: String,
+    pub warnings: Warnings,
+    /// The pod needs the machine's name servers, and the machine names none that it could reach.
+    pub provisional: bool,
+}
+
+pub fn resolv_conf(pod: &Pod, settings: &PodSettings, read: Read) -> Result<ResolvConf> {
     let (policy, mut warnings) = (pod.spec.dns_policy, Warnings::new());
     let wants_cluster =
         policy == DnsPolicy::ClusterFirstWithHostNet || (policy == DnsPolicy::ClusterFirst && !pod.spec.host_network);
-    let mut resolver = Resolver::default();
+    let (mut resolver, mut provisional) = (Resolver::default(), false);
     if policy != DnsPolicy::None && !settings.resolv_conf.as_os_str().is_empty() {
         resolver = machine_resolver(&settings.resolv_conf, pod.spec.host_network, read)?;
     }
@@ -49,7 +56,10 @@ pub fn resolv_conf(pod: &Pod, settings: &PodSettings, read: Read) -> Result<(Str
         }
         if settings.resolv_conf.as_os_str().is_empty() {
             (resolver.servers, resolver.searches) = (vec!["127.0.0.1".into()], vec![".".into()]);
+        } else if resolver.servers.is_empty() {
+            provisional = true;
         } else if resolver.is_stub() && !pod.spec.host_network {
+            provisional = true;
             let message = format!(
                 "{} names only loopback servers, which a pod cannot reach. \
                  Set the node's resolvConf to a file that names the real ones.",
@@ -67,7 +77,7 @@ pub fn resolv_conf(pod: &Pod, settings: &PodSettings, read: Read) -> Result<(Str
         }
     }
     resolver.fit_limits(&mut warnings);
-    Ok((resolver.text(), warnings))
+    Ok(ResolvConf { text: resolver.text(), warnings, provisional })
 }
 
 /// A missing file is no error: a board's network may come up after its pods.
@@ -174,7 +184,7 @@ mod tests {
         let cluster_dns = cluster.then(|| "10.96.0.10".parse().unwrap()).into_iter().collect();
         let settings = PodSettings { cluster_dns, cluster_domain: "c.test".into(), ..PodSettings::default() };
         let read = |path: &Path| Ok(files.iter().find(|file| path == file.0).map(|file| file.1.into()));
-        let (text, warnings) = resolv_conf(&pod(spec), &settings, &read).unwrap();
+        let ResolvConf { text, warnings, .. } = resolv_conf(&pod(spec), &settings, &read).unwrap();
         (text, warnings.into_iter().map(|(reason, _)| reason).collect())
     }
 
@@ -208,6 +218,20 @@ mod tests {
             let searches: Vec<_> = (0..40).map(|n| format!("{n:0width$}")).collect();
             let (text, warnings) = build(json!({"dnsPolicy": "None", "dnsConfig": {"searches": searches}}), false, &[]);
             assert_eq!((text.split(' ').count() - 1, warnings), (kept, vec!["DNSConfigForming"]));
+        }
+    }
+
+    #[test]
+    fn only_a_pod_that_lacks_the_machines_servers_waits_for_them() {
+        for (spec, machine, want) in [
+            (json!({}), "", true),
+            (json!({}), "nameserver 127.0.0.53", true),
+            (json!({}), MACHINE, false),
+            (json!({"hostNetwork": true}), "nameserver 127.0.0.53", false),
+            (json!({"dnsPolicy": "None"}), "", false),
+        ] {
+            let got = resolv_conf(&pod(spec.clone()), &PodSettings::default(), &|_| Ok(Some(machine.into())));
+            assert_eq!(got.unwrap().provisional, want, "{spec} {machine}");
         }
     }
 

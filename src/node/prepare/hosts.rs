@@ -3,7 +3,7 @@
 use std::fs::{self, Permissions};
 use std::net::IpAddr;
 use std::os::unix::fs::PermissionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use super::{dns, sysctls};
 use crate::api::events::Subject;
@@ -13,12 +13,17 @@ use crate::net::{self, HostPort};
 use crate::node::PodContext;
 use crate::runtime::SandboxSpec;
 use crate::sys::pool::DISK;
+use crate::sys::tick::next_tick;
 use crate::sys::{Context, Error, Result, files, mount};
 
 /// Every container gets these in `/etc`.
 pub const FILES: [&str; 3] = ["hosts", "hostname", "resolv.conf"];
 
 const MAX_HOSTS_BYTES: u64 = 4 << 20;
+
+/// Beside those files, and written after them. While `resolv.conf` is provisional, this is a copy of it.
+const GIVEN: &str = "given";
+const FINAL: &str = "final";
 
 const LOOPBACK_HOSTS: &str = "127.0.0.1\tlocalhost\n::1\tlocalhost ip6-localhost ip6-loopback\n\
     fe00::0\tip6-localnet\nfe00::0\tip6-mcastprefix\nfe00::1\tip6-allnodes\nfe00::2\tip6-allrouters\n";
@@ -83,30 +88,61 @@ pub fn host_ports(pod: &Pod) -> Vec<HostPort> {
     ports.collect()
 }
 
-/// Needs the pod's address. Calling it again brings the files up to date, in running containers too.
+/// Writes `hostname` and `resolv.conf` once. From then on they are the pod's: a VPN client sets its own resolver.
 pub async fn write_network_files(ctx: &PodContext) -> Result<()> {
-    let (pod, settings, pod_ip, dir) = (ctx.pod.clone(), ctx.facts.settings.clone(), ctx.pod_ip, dir(ctx));
-    let warnings = DISK.run(move || {
-        let machine = if pod.spec.host_network { files::read("/etc/hosts".as_ref(), MAX_HOSTS_BYTES)? } else { None };
-        let hosts = hosts_file(&pod, &settings.cluster_domain, pod_ip, &machine.unwrap_or_default());
-        let hostname = kernel_name(&pod, &settings.cluster_domain)? + "\n";
-        let (resolver, warnings) = dns::resolv_conf(&pod, &settings, &|path| files::read(path, dns::MAX_FILE_BYTES))?;
+    let (dir, hostname) = (dir(ctx), kernel_name(&ctx.pod, &ctx.facts.settings.cluster_domain)? + "\n");
+    if dir.join(GIVEN).exists() {
+        return Ok(());
+    }
+    DISK.run(move || {
         // Containers can write to these files, so they get a tmpfs of their own to fill and not the node's.
         mount::tmpfs(&dir, 0o700, Some(2 * MAX_HOSTS_BYTES))?;
-        for (name, text) in FILES.into_iter().zip([hosts, hostname, resolver]) {
-            let path = dir.join(name);
-            // In place, because a container's mount would not follow a rename.
-            if !matches!(files::read(&path, text.len() as u64), Ok(Some(held)) if held == text.as_bytes()) {
-                let readable = |()| fs::set_permissions(&path, Permissions::from_mode(0o644));
-                fs::write(&path, text).and_then(readable).cannot("write", &path)?;
-            }
+        put(&dir.join("hostname"), &hostname)
+    })
+    .await?;
+    write_resolver(ctx)
+}
+
+/// A board's pods may start before its network. Ends once the pod has name servers, the machine's or its own.
+pub async fn await_name_servers(ctx: &PodContext) {
+    let read = |name| files::read(&dir(ctx).join(name), dns::MAX_FILE_BYTES).ok().flatten();
+    let provisional = || read(GIVEN).is_some_and(|given| Some(given) == read("resolv.conf"));
+    while provisional() {
+        next_tick().await;
+        if let Some(Err(error)) = provisional().then(|| write_resolver(ctx)) {
+            ctx.events.warning(&Subject::pod(&ctx.pod), "DNSConfigForming", error.to_string());
         }
-        Ok(warnings)
-    });
-    for (reason, message) in warnings.await? {
+    }
+}
+
+fn write_resolver(ctx: &PodContext) -> Result<()> {
+    let made = dns::resolv_conf(&ctx.pod, &ctx.facts.settings, &|path| files::read(path, dns::MAX_FILE_BYTES))?;
+    let (record, given) = (dir(ctx).join(GIVEN), if made.provisional { &made.text } else { FINAL });
+    if holds(&record, given) {
+        return Ok(());
+    }
+    put(&dir(ctx).join("resolv.conf"), &made.text)?;
+    files::write_atomic(&record, given.as_bytes())?;
+    for (reason, message) in made.warnings {
         ctx.events.warning(&Subject::pod(&ctx.pod), reason, message);
     }
     Ok(())
+}
+
+/// Blocks. As on the kubelet, the start of a container undoes what the pod has written to this file.
+pub fn write_hosts(path: &Path, pod: &Pod, cluster_domain: &str, pod_ip: Option<IpAddr>) -> Result<()> {
+    let machine = if pod.spec.host_network { files::read("/etc/hosts".as_ref(), MAX_HOSTS_BYTES)? } else { None };
+    put(path, &hosts_file(pod, cluster_domain, pod_ip, &machine.unwrap_or_default()))
+}
+
+fn holds(path: &Path, text: &str) -> bool {
+    matches!(files::read(path, text.len() as u64), Ok(Some(held)) if held == text.as_bytes())
+}
+
+/// In place, because a container's mount would not follow a rename.
+fn put(path: &Path, text: &str) -> Result<()> {
+    let readable = |()| fs::set_permissions(path, Permissions::from_mode(0o644));
+    if holds(path, text) { Ok(()) } else { fs::write(path, text).and_then(readable).cannot("write", path) }
 }
 
 fn hosts_file(pod: &Pod, cluster_domain: &str, pod_ip: Option<IpAddr>, machine: &[u8]) -> String {

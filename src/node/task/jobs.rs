@@ -11,7 +11,7 @@ pub enum Job {
     Container(usize),
     /// Runs to its end, and the tear-down waits for it.
     Errand,
-    VolumeUpkeep,
+    Upkeep,
     Successor,
 }
 

@@ -198,6 +198,7 @@ impl PodTask {
             Message::Sandbox(Ok((sandbox, ip))) => {
                 self.sandbox = sandbox;
                 self.keep_volumes_fresh();
+                self.await_name_servers();
                 Input::SandboxReady(Ok(ip))
             }
             Message::Prepared(index, prepared) => {

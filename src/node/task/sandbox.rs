@@ -38,13 +38,21 @@ impl PodTask {
     pub(super) fn keep_volumes_fresh(&mut self) {
         if !self.life.pod().spec.volumes.is_empty() {
             let shared = self.shared.clone();
-            self.jobs.start(Job::VolumeUpkeep, async move { upkeep(&shared).await });
+            self.jobs.start(Job::Upkeep, async move { upkeep(&shared).await });
         }
+    }
+
+    pub(super) fn await_name_servers(&mut self) {
+        let ctx = self.shared.context();
+        self.jobs.start(Job::Upkeep, async move {
+            prepare::await_name_servers(&ctx).await;
+            Message::Nothing
+        });
     }
 
     pub(super) fn tear_down(&mut self) {
         self.tear_down_due = false;
-        self.jobs.cancel(Job::VolumeUpkeep);
+        self.jobs.cancel(Job::Upkeep);
         let (shared, keep_data) = (self.shared.clone(), self.life.cause() == Some(Cause::Halted));
         self.jobs.start(Job::Errand, async move {
             // Going on after repeated failures leaks something; not going on would keep the pod's successor out.
@@ -63,7 +71,7 @@ async fn create(shared: &Shared, fresh: bool) -> Result<(Sandbox, String)> {
     if fresh && !pod.spec.host_network && timeout(SUBNET_PATIENCE, subnet_known(node)).await.is_none() {
         return Err(Error::new("the node has no pod CIDR yet"));
     }
-    let mut ctx = shared.context();
+    let ctx = shared.context();
     let (spec, ports, key) = (prepare::sandbox(&ctx)?, prepare::host_ports(&pod), pod.key());
     let (cgroup, limits) = (prepare::pod_cgroup(&pod), prepare::pod_resources(&pod, &ctx.facts));
     let (cgroups, network, old_runs) =
@@ -80,7 +88,6 @@ async fn create(shared: &Shared, fresh: bool) -> Result<(Sandbox, String)> {
             Ok((sandbox, ip))
         })
         .await?;
-    ctx.pod_ip = ip.or(ctx.facts.ip);
     prepare::write_network_files(&ctx).await?;
     Ok((sandbox, ip.map(|ip| ip.to_string()).unwrap_or_default()))
 }

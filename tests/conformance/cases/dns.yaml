@@ -85,3 +85,12 @@ pod:
         - {name: files, mountPath: /etc/resolv.conf, subPath: resolver}
 steps:
   - logs: "my hosts\nmy resolver\n"
+---
+name: edits-to-the-managed-files
+about: The start of a container undoes the pod's changes to /etc/hosts, but not those to /etc/resolv.conf.
+pod:
+  initContainers: [{name: edit, sh: "echo '# edited' | tee -a /etc/hosts /etc/resolv.conf"}]
+  containers: [sh: grep edited /etc/hosts /etc/resolv.conf]
+steps:
+  - status: {phase: Succeeded}
+  - logs: "/etc/resolv.conf:# edited\n"
