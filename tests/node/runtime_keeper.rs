@@ -237,7 +237,12 @@ fn an_idle_keeper_has_one_thread_its_own_session_and_no_wake_up() {
     assert_eq!((status_field(pid, "Threads"), status_field(pid, "NSsid")), ("1".into(), pid.to_string()));
     let cgroups = fs::read_to_string(format!("/proc/{pid}/cgroup")).unwrap();
     let own = |line: &str| line.contains(node.cgroup_parent()) && line.ends_with("/keeper");
-    assert!(cgroups.lines().all(|line| own(line) || line.contains("cpuset")), "{cgroups}");
+    // The list also has the v1 trees that are mounted elsewhere, or nowhere.
+    let joinable = |line: &&str| {
+        let tree = line.split(':').nth(1).unwrap().trim_start_matches("name=");
+        tree.is_empty() || (!tree.contains("cpuset") && fs::exists(format!("/sys/fs/cgroup/{tree}/tasks")).unwrap())
+    };
+    assert!(cgroups.lines().filter(joinable).all(own), "{cgroups}");
     wait_until("three seconds without a wake-up", || {
         let before = status_field(pid, "voluntary_ctxt_switches");
         std::thread::sleep(std::time::Duration::from_secs(3));
