@@ -84,8 +84,9 @@ pub fn tmpfs(dir: &Path, mode: u32, size: Option<u64>) -> Result<()> {
     }
     // To the kernel a size of zero means no limit.
     let size = size.map(|bytes| format!(",size={}", bytes.max(1))).unwrap_or_default();
-    new("tmpfs", dir, MountFlags::NOSUID | MountFlags::NODEV, &format!("mode={mode:o}{size}"))
-        .cannot("mount a tmpfs on", dir)
+    let with = |more| new("tmpfs", dir, MountFlags::NOSUID | MountFlags::NODEV, &format!("mode={mode:o}{size}{more}"));
+    // Secrets live here, and must not reach a swap file. Kernels before 6.4 cannot promise that.
+    with(",noswap").or_else(|_| with("")).cannot("mount a tmpfs on", dir)
 }
 
 /// Mounts a file system that needs no device.

@@ -19,7 +19,7 @@ pub use start::pull_back_off;
 pub use state::{Cause, Run, State};
 
 use super::probe::Outcome;
-use crate::model::{ContainerUser, Pod, Waiting};
+use crate::model::{ContainerUser, Pod, ToJson, Waiting};
 use crate::sys::clock::{Timestamp, Uptime};
 use probes::Schedule;
 use state::{Slot, members};
@@ -242,19 +242,34 @@ impl Lifecycle {
             return self.warn(None, "FailedSync", "Ignored an update that removes or renames a container".into());
         }
         drop(new);
+        let pod = self.without_resize(&pod).unwrap_or(pod);
         let old = std::mem::replace(&mut self.pod, pod.clone());
         self.add_slots();
         for ((index, _, container), before) in members(&pod).zip(old.all_containers()) {
-            if container.resources != before.resources {
-                let message = "Resizing a running pod is not implemented. Delete the pod and create it again.";
-                self.warn(Some(index), "UnsupportedField", message.into());
-            }
             if container.image != before.image && self.state.slots[index].running().is_none() {
                 self.activities[index] = Activity::default();
                 self.actions.push(Action::Cancel(index));
             }
         }
         self.follow_deletion(now);
+    }
+
+    /// If `pod` changes any container's resources, a copy with those that were admitted. So the status and later
+    /// restarts keep to what the cgroups enforce.
+    fn without_resize(&mut self, pod: &Pod) -> Option<Arc<Pod>> {
+        if self.pod.all_containers().zip(pod.all_containers()).all(|(old, new)| old.resources == new.resources) {
+            return None;
+        }
+        let message = "Resizing a running pod is not implemented. Delete the pod and create it again.";
+        self.warn(None, "UnsupportedField", message.into());
+        let (mut value, spec) = (pod.to_value(), &self.pod.spec);
+        for (list, admitted) in [("initContainers", &spec.init_containers), ("containers", &spec.containers)] {
+            for (at, container) in admitted.iter().enumerate() {
+                let entry = value.pointer_mut(&format!("/spec/{list}/{at}"))?.as_object_mut()?;
+                entry.insert("resources".into(), container.resources.to_value());
+            }
+        }
+        Pod::from_value(&value).ok().map(Arc::new)
     }
 
     fn add_slots(&mut self) {

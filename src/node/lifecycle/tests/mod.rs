@@ -251,6 +251,15 @@ fn readiness_gates_hold_ready_back_and_transition_times_stay() {
 }
 
 #[test]
+fn a_resize_is_not_reported_as_applied() {
+    let mut bench = Bench::new(json!({"containers": [{"name": "a", "resources": {"limits": {"memory": "8Mi"}}}]}));
+    let before = bench.container("a").resources;
+    bench.edit(|pod| pod["spec"]["containers"][0]["resources"]["limits"]["memory"] = json!("64Mi"));
+    bench.exit("a", 1);
+    assert_eq!((bench.container("a").restart_count, bench.container("a").resources), (1, before));
+}
+
+#[test]
 fn an_update_that_drops_a_container_is_ignored() {
     let mut bench = Bench::new(json!({"containers": [{"name": "a"}, {"name": "b"}]}));
     bench.edit(|pod| pod["spec"]["containers"] = json!([{"name": "b"}]));
