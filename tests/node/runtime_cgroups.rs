@@ -30,6 +30,9 @@ const DEVICES: &str = "echo >/dev/null && head -c3 /dev/zero | wc -c; rm -f /dev
 fn only_the_standard_devices_open_unless_privileged() {
     for node in [TestNode::started(), node_on_v2()] {
         assert_eq!(observe(&node, "plain", container(json!({})), DEVICES), "3\nmade\n1\n1\n");
+        // A kernel with no tun driver refuses in other words.
+        let tun = "mknod /dev/tun c 10 200; head -c 0 /dev/tun 2>&1 | grep -c 'not permitted'";
+        assert_eq!(node.exec("plain", "main", tun).stdout, "0\n");
         let privileged = container(json!({"securityContext": {"privileged": true}}));
         assert_eq!(observe(&node, "privileged", privileged, DEVICES), "3\nmade\n0\n0\n");
         assert_eq!(node.exec("privileged", "main", "stat -c %t:%T /dev/kmsg").success(), "1:b\n");

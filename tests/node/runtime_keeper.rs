@@ -13,6 +13,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
 use crate::harness::image::{Image, Layer};
+use crate::harness::registry::{Mood, NAME, Registry};
 use crate::harness::{DEADLINE, Process, TestNode, container_status, eventually, wait_until};
 use crate::runtime::{assert_says, container};
 
@@ -350,7 +351,7 @@ fn an_exec_gets_a_terminal_and_dies_with_its_client() {
 }
 
 #[test]
-fn a_thousand_launches_beside_imports_neither_hang_nor_leak() {
+fn a_thousand_launches_beside_pulls_neither_hang_nor_leak() {
     let node = TestNode::started();
     node.add_pod("p", container(json!({"sh": "exec sleep 1000"})));
     let id = id_of(&node, "p");
@@ -360,10 +361,12 @@ fn a_thousand_launches_beside_imports_neither_hang_nor_leak() {
         scope.spawn(|| {
             for number in 0..5 {
                 let name = format!("image{number}");
-                node.import(&format!("{name}:latest"), &Image::base().layer(Layer::new().file("own", 0o644, &name)));
-                let main = |n| json!({"name": format!("c{n}"), "image": name, "imagePullPolicy": "Never", "command": ["true"]});
+                let image = Image::base().layer(Layer::new().file("own", 0o644, &name));
+                let registry = Registry::start(&node, &image, Mood::Willing);
+                let main = |n| json!({"name": format!("c{n}"), "image": NAME, "imagePullPolicy": "Always", "command": ["true"]});
                 node.add_pod(&name, json!({"restartPolicy": "Never", "containers": (0..10).map(main).collect::<Vec<_>>()}));
                 node.wait_for_phase(&name, "Succeeded");
+                drop(registry);
                 node.remove_pod(&name);
             }
         });

@@ -14,9 +14,14 @@ use crate::sys::{Context, Result};
 pub const STANDARD_DEVICES: [(&str, u8, u8); 6] =
     [("null", 1, 3), ("zero", 1, 5), ("full", 1, 7), ("random", 1, 8), ("urandom", 1, 9), ("tty", 5, 0)];
 
-/// Those, the terminal multiplexer, and every terminal that it makes.
+/// Those, the terminal multiplexer, every terminal that it makes, and `/dev/net/tun`. VPN pods count on runc
+/// allowing that one, and it does nothing without `NET_ADMIN`.
 fn allowed() -> impl Iterator<Item = (u8, Option<u8>)> {
-    STANDARD_DEVICES.into_iter().map(|(_, major, minor)| (major, Some(minor))).chain([(5, Some(2)), (136, None)])
+    STANDARD_DEVICES.into_iter().map(|(_, major, minor)| (major, Some(minor))).chain([
+        (5, Some(2)),
+        (136, None),
+        (10, Some(200)),
+    ])
 }
 
 /// As under other runtimes, any node may be made, and only the allowed ones opened.

@@ -17,6 +17,7 @@ mod netlink;
 mod node;
 mod pods;
 mod process;
+pub mod registry;
 
 use std::time::{Duration, Instant};
 

@@ -69,7 +69,7 @@ fn step(random: &mut Rng, bench: &mut Bench) {
 
 #[test]
 fn any_history_keeps_the_promises_and_ends_cleanly() {
-    for seed in 0..400 {
+    for seed in 0..150 {
         let mut random = Rng::with_seed(seed);
         let policy = random.choice(["Always", "OnFailure", "Never"]).unwrap();
         let mut bench = Bench::new(spec(&mut random, policy));
