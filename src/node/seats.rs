@@ -76,15 +76,15 @@ pub struct Seats {
     by_name: RefCell<BTreeMap<String, Rc<Seat>>>,
     /// Pods are stopping, to go on when the node next runs.
     pub halting: Cell<bool>,
-    /// Fails a pod that cannot start, in place of trying again.
-    pub impatient: bool,
+    /// The node runs its pods to their end and goes, so a pod that cannot start is failed and not tried again.
+    pub once: bool,
     /// A seat was vacated, or its holder changed.
     pub bell: Bell,
 }
 
 impl Seats {
-    pub fn new(node: Rc<Node>, impatient: bool) -> Self {
-        Self { node, by_name: RefCell::default(), halting: Cell::new(false), impatient, bell: Bell::default() }
+    pub fn new(node: Rc<Node>, once: bool) -> Self {
+        Self { node, by_name: RefCell::default(), halting: Cell::new(false), once, bell: Bell::default() }
     }
 
     pub fn get(&self, name: &str) -> Option<Rc<Seat>> {

@@ -22,8 +22,8 @@ pub struct Supervisor {
 
 impl Supervisor {
     /// Takes up the pods that an earlier agent left running, before any source has answered.
-    /// An `impatient` supervisor fails a pod that cannot start, in place of trying again.
-    pub async fn open(node: Rc<Node>, impatient: bool) -> Result<Self> {
+    /// With `once`, it fails a pod that cannot start, and leaves alone what other pods have stored.
+    pub async fn open(node: Rc<Node>, once: bool) -> Result<Self> {
         let mut records = node.keeper().list().await?;
         let mut adopted: Vec<(String, Inherited, Vec<Record>)> = Vec::new();
         for inherited in ledger::open(node.dirs())? {
@@ -37,7 +37,7 @@ impl Supervisor {
             node.keeper().forget(&stray.id).await?;
             node.images().release(&stray.id)?;
         }
-        let supervisor = Self { seats: Rc::new(Seats::new(node, impatient)) };
+        let supervisor = Self { seats: Rc::new(Seats::new(node, once)) };
         for (name, inherited, live) in adopted {
             supervisor.adopt(name, inherited, live);
         }
@@ -121,7 +121,9 @@ impl Supervisor {
                 yield_now().await;
             }
             self.seats.node.set_seen_all();
-            self.sweep().await;
+            if !self.seats.once {
+                self.sweep().await;
+            }
         }
     }
 

@@ -119,6 +119,18 @@ fn a_state_folder_of_its_own_serves_run_after_run() {
 }
 
 #[test]
+fn a_stopped_nodes_pods_keep_their_records() {
+    let mut node = TestNode::started();
+    let first = node.run_pod("job", json!({"containers": [{"sh": "cat /proc/sys/kernel/random/uuid"}]}));
+    node.coracle(&["stop"]).success();
+    node.wait_for_exit();
+    assert_ne!(Process::spawn(node.agent_command().arg("--once")).wait().success(), first);
+    node.start();
+    node.wait_for_phase("job", "Succeeded");
+    assert_eq!(node.logs("job", "main").success(), first);
+}
+
+#[test]
 fn without_root_it_says_so() {
     use std::os::unix::process::CommandExt;
     // Where cargo builds, other users may have no right to look.

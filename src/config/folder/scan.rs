@@ -241,7 +241,9 @@ impl Scanner {
 
     fn take_in(&mut self, at: usize, text: &[u8]) -> Result<(), String> {
         let path = &self.ledger.files[at].path;
-        let (shown, location) = (&path.to_string_lossy(), path.as_os_str().as_bytes());
+        // The pods of a single reading get keys of their own, so they never take or erase a lasting pod's data.
+        let mark: &[u8] = if self.records.is_some() { b"" } else { b"once:" };
+        let (shown, location) = (&path.to_string_lossy(), &[mark, path.as_os_str().as_bytes()].concat());
         let contents = static_pod::read(&Origin { shown, location, node_name: &self.node_name, is_file: true }, text)?;
         if !contents.other_kinds.is_empty() {
             let kinds = contents.other_kinds.join(", ");

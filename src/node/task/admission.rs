@@ -21,7 +21,7 @@ pub async fn admit(seats: &Seats, seat: &Seat, mut pod: Arc<Pod>) -> Option<(Arc
     let (node, key) = (&seats.node, pod.key());
     let mut refused: Option<Rc<PodStatus>> = None;
     loop {
-        if refused.is_none() || (pod.is_static() && !seats.impatient) {
+        if refused.is_none() || (pod.is_static() && !seats.once) {
             let ledger = Ledger::of(node.dirs(), &pod);
             let state =
                 State::begin(&pod, ledger.lasting(), &ledger.logged_attempts(&pod), Timestamp::now(), Uptime::now());

@@ -211,7 +211,7 @@ impl PodTask {
             Message::Nothing => return,
         };
         let give_up = match &input {
-            _ if !self.shared.seats.impatient => None,
+            _ if !self.shared.seats.once => None,
             Input::VolumesReady(Err(message)) | Input::SandboxReady(Err(message)) => Some(message.clone()),
             Input::Prepared(_, Err(why)) | Input::NotLaunched(_, why) => {
                 Some(format!("{}: {}", why.reason, why.message))
