@@ -218,9 +218,9 @@ impl Socket {
                 return timed_out();
             }
             let result = if self.aborted.load(Ordering::SeqCst) { Ok(0) } else { call(left) };
-            // Otherwise an abort would read as the clean end of a body.
+            // Otherwise an abort would read as the clean end of a body, which is how ureq takes `ConnectionAborted` too.
             if self.aborted.load(Ordering::SeqCst) {
-                return Err(io::Error::new(ErrorKind::ConnectionAborted, "the request was cancelled"));
+                return Err(io::Error::other("the request was cancelled"));
             }
             match result {
                 Err(error) if error.kind() == ErrorKind::Interrupted => {}
