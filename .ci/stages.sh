@@ -62,6 +62,11 @@ stage_conformance() {
     conformance coracle dist/coracle-x86_64
 }
 
+stage_idle() {
+    need_binaries x86_64
+    benches/idle dist/coracle-x86_64
+}
+
 stage_kubelet() {
     conformance kubelet
 }
