@@ -6,31 +6,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use async_channel::{Receiver, Sender};
-
+use super::bell::Bell;
 use super::{Facts, Node, prepare};
 use crate::model::Pod;
-
-/// Wakes one waiter. Rings in a row may wake it once.
-#[derive(Clone)]
-pub struct Bell(Sender<()>, Receiver<()>);
-
-impl Default for Bell {
-    fn default() -> Self {
-        let (sender, receiver) = async_channel::bounded(1);
-        Self(sender, receiver)
-    }
-}
-
-impl Bell {
-    pub fn ring(&self) {
-        let _ = self.0.try_send(());
-    }
-
-    pub async fn rung(&self) {
-        let _ = self.1.recv().await;
-    }
-}
 
 #[derive(Default)]
 pub struct Seat {

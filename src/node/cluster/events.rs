@@ -59,7 +59,7 @@ async fn give_way(cluster: &Cluster, patient_until: Uptime) {
         if !status_due {
             return;
         }
-        cluster.ledger_reviewed.wait().or(sleep_until(patient.then_some(patient_until))).await;
+        cluster.ledger_reviewed.rung().or(sleep_until(patient.then_some(patient_until))).await;
     }
 }
 

@@ -21,7 +21,6 @@ mod subnet;
 use std::cell::RefCell;
 use std::rc::Rc;
 
-use async_channel::{Receiver, Sender};
 pub use credentials::Credentials;
 use ledger::Ledger;
 use serde_json::{Value, json};
@@ -29,6 +28,7 @@ pub use serving::ServingCertificate;
 use subnet::Subnet;
 
 use super::Node;
+use super::bell::Bell;
 use crate::api::events::Subject;
 use crate::api::{Api, Remote};
 use crate::config::Source;
@@ -55,17 +55,17 @@ struct Cluster {
     /// Empty while there is no Node object.
     uid: RefCell<String>,
     /// Closed once the Node's labels and taints are among the facts.
-    unregistered: Signal,
+    unregistered: Bell,
     ledger: RefCell<Ledger>,
     /// Wakes the publisher.
-    ledger_changed: Signal,
+    ledger_changed: Bell,
     /// Wakes the event sender.
-    ledger_reviewed: Signal,
+    ledger_reviewed: Bell,
 }
 
 impl Cluster {
     async fn registered(&self) {
-        self.unregistered.wait().await;
+        self.unregistered.rung().await;
     }
 
     /// An owner reference to the Node, if there is one.
@@ -73,29 +73,6 @@ impl Cluster {
         let uid = self.uid.borrow();
         (!uid.is_empty())
             .then(|| json!({"apiVersion": "v1", "kind": "Node", "name": self.name.as_str(), "uid": uid.as_str()}))
-    }
-}
-
-/// A wake-up that keeps until one task has taken it.
-struct Signal(Sender<()>, Receiver<()>);
-
-impl Signal {
-    fn new() -> Self {
-        let (sender, receiver) = async_channel::bounded(1);
-        Self(sender, receiver)
-    }
-
-    fn raise(&self) {
-        let _ = self.0.try_send(());
-    }
-
-    /// Ends every wait, now and in future.
-    fn close(&self) {
-        self.0.close();
-    }
-
-    async fn wait(&self) {
-        let _ = self.1.recv().await;
     }
 }
 
@@ -110,10 +87,10 @@ pub fn start(node: Rc<Node>, credentials: Credentials, source: Source, mut setti
         name,
         api: Rc::new(remote.clone()),
         uid: RefCell::default(),
-        unregistered: Signal::new(),
+        unregistered: Bell::default(),
         ledger: RefCell::default(),
-        ledger_changed: Signal::new(),
-        ledger_reviewed: Signal::new(),
+        ledger_changed: Bell::default(),
+        ledger_reviewed: Bell::default(),
     });
     let (reports, subnet_task) = subnet.follow(cluster.node.clone());
     let member = async move {

@@ -20,17 +20,17 @@ pub async fn run(cluster: Rc<Cluster>) {
             let local = Local { views: &cluster.node.pods(), seen_all: cluster.node.seen_all(), registered };
             cluster.ledger.borrow_mut().review(&local, Uptime::now())
         };
-        cluster.ledger_reviewed.raise();
+        cluster.ledger_reviewed.ring();
         under_way.retain(|task| !task.is_finished());
         for write in writes {
             let cluster = cluster.clone();
             under_way.push(spawn(async move {
                 let reply = send(&cluster, &write).await;
                 cluster.ledger.borrow_mut().finished(write, reply, Uptime::now());
-                cluster.ledger_changed.raise();
+                cluster.ledger_changed.ring();
             }));
         }
-        cluster.ledger_changed.wait().or(async { _ = changes.recv().await }).or(sleep_until(next)).await;
+        cluster.ledger_changed.rung().or(async { _ = changes.recv().await }).or(sleep_until(next)).await;
     }
 }
 

@@ -75,7 +75,7 @@ async fn follow(cluster: Rc<Cluster>, news: Sender<Option<Object>>, subnet: Send
             Update::Deleted(_) => None,
         };
         cluster.uid.replace(served.as_ref().map(|node| node.metadata.uid.clone()).unwrap_or_default());
-        cluster.ledger_changed.raise();
+        cluster.ledger_changed.ring();
         if let Some(served) = &served {
             let value = served.to_value();
             cluster.node.update_facts(|facts| {

@@ -27,7 +27,7 @@ pub async fn run(cluster: Rc<Cluster>, source: Source) {
         if op == Op::Set || !pods.is_empty() {
             source.send(op, pods).await;
         }
-        cluster.ledger_changed.raise();
+        cluster.ledger_changed.ring();
     }
 }
 

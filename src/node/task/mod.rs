@@ -12,9 +12,10 @@ use std::time::Duration;
 use smol::future::{FutureExt, pending};
 use smol::lock::Mutex;
 
+use super::bell::Bell;
 use super::ledger::{Inherited, Ledger};
 use super::lifecycle::{Action, Cause, Input, Lifecycle, Now, Obstacle, Run, State};
-use super::seats::{Bell, Seat, Seats};
+use super::seats::{Seat, Seats};
 use super::volumes::Volumes;
 use super::{ContainerView, Node, PodContext, PodRuntime, PodView, prepare};
 use crate::api::events::Subject;
