@@ -89,13 +89,17 @@ def kill_all(find: Callable[[], set[int]]) -> None:
     wait_for("processes to exit", gone, 60)
 
 
+def enter_network(namespace: Path) -> None:
+    with namespace.open() as handle:
+        if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), CLONE_NEWNET):
+            sys.exit(f"lab: setns: {os.strerror(ctypes.get_errno())}")
+
+
 def enter() -> None:
     """Moves this process into the lab's network namespace and sets up its environment."""
     if not NETNS.exists():
         sys.exit(f"lab: instance {LAB!r} is not up")
-    with NETNS.open() as handle:
-        if ctypes.CDLL(None, use_errno=True).setns(handle.fileno(), CLONE_NEWNET):
-            sys.exit(f"lab: setns: {os.strerror(ctypes.get_errno())}")
+    enter_network(NETNS)
     for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
         del os.environ[name]
     os.environ.update(

@@ -11,6 +11,7 @@ import time
 from pathlib import Path
 
 import images
+import link
 from cgroups import cgroup_pids, hierarchies, join_cgroup, make_cgroup, remove_cgroup
 from control_plane import node_kubeconfig
 from instance import (
@@ -52,6 +53,21 @@ class Node:
         self.manifests = self.dir / "manifests"
         self.state = self.dir / "state"
         self.cgroup = f"{INSTANCE}/{name}"
+        self.own_address = self.dir / "address"
+
+    @property
+    def is_apart(self) -> bool:
+        """Whether it has a network namespace of its own, and not the lab's."""
+        return self.own_address.exists()
+
+    @property
+    def ip(self) -> str:
+        return self.own_address.read_text() if self.is_apart else NODE_IP
+
+    def set_apart(self) -> None:
+        if not self.is_apart:
+            taken = {path.read_text() for path in HOME.glob("nodes/*/address")}
+            write(self.own_address, next(address for address in link.ADDRESSES if address not in taken))
 
     @staticmethod
     def running() -> list["Node"]:
@@ -92,6 +108,7 @@ class Node:
             "unshare",
             "--mount",
             "--cgroup",
+            *(["--net"] if self.is_apart else []),
             "sh",
             "-ec",
             "\n".join(shlex.join(map(str, step)) for step in steps),
@@ -106,6 +123,12 @@ class Node:
         for leaf in ("agent", "pods"):
             make_cgroup(f"{self.cgroup}/{leaf}")
         self.join(pid)
+        if self.is_apart:
+            link.plug_in(pid, self.ip)
+            ready.unlink()
+            relay = (sys.executable, link.__file__, f"/proc/{pid}/ns/net", ready)
+            spawn(self.dir / "relay.log", *relay, before=self.join)
+            wait_for("the node's relay", ready.exists, 30)
 
     def join(self, pid: int = 0) -> None:
         join_cgroup(f"{self.cgroup}/agent", pid)
@@ -130,10 +153,10 @@ class Node:
         remove_cgroup(self.cgroup)
         for path in self.dir.glob("*.pid"):
             path.unlink()
-        if not Node.running():
-            for link in json.loads(run("ip", "-json", "link")):
-                if link["ifname"] not in ("lo", "lab0", "lab1"):
-                    succeeds("ip", "link", "del", link["ifname"])
+        if all(other.is_apart for other in Node.running()):
+            for found in json.loads(run("ip", "-json", "link")):
+                if found["ifname"] not in ("lo", "lab0", "lab1"):
+                    succeeds("ip", "link", "del", found["ifname"])
             run("nft", "flush", "ruleset")
 
 
@@ -218,7 +241,7 @@ endpoint = ["http://{images.PRIVATE_REGISTRY}"]
     node.start(
         "agent",
         "kubelet",
-        *flags(config=config, hostname_override=node.name, node_ip=NODE_IP),
+        *flags(config=config, hostname_override=node.name, node_ip=node.ip),
         *(flags(kubeconfig=node_kubeconfig(node.name)) if cluster else []),
         *extra("LAB_NODE_FLAGS"),
     )
@@ -236,7 +259,7 @@ def start_coracle(node: Node, binary: str) -> list[str]:
     if not (node.dir / "lib/kubelet").is_symlink():
         (node.dir / "lib/kubelet").symlink_to(node.state)
     arguments = flags(
-        node_name=node.name, manifests=node.manifests, state_dir=node.state, node_ip=NODE_IP, cgroup_parent="pods"
+        node_name=node.name, manifests=node.manifests, state_dir=node.state, node_ip=node.ip, cgroup_parent="pods"
     )
     if PKI.exists():
         arguments += flags(kubeconfig=node_kubeconfig(node.name), cluster_dns=CLUSTER_DNS)
@@ -244,12 +267,13 @@ def start_coracle(node: Node, binary: str) -> list[str]:
     return [binary]
 
 
-def start_node(name: str, binary: str | None) -> Node:
+def start_node(name: str, binary: str | None, apart: bool = False) -> Node:
     """Starts coracle from `binary`, or kubelet if there is none, without waiting for Ready."""
     node = Node(name)
-    for other in Node.running():
-        if other.name != name or other.pid("agent"):
-            sys.exit(f"lab: node {other.name!r} is running; stop it or use another $LAB")
+    if node.pid("agent"):
+        sys.exit(f"lab: node {name!r} is running; stop it or use another name")
+    if not node.pid("holder") and (apart or not all(other.is_apart or other.name == name for other in Node.running())):
+        node.set_apart()
     if PKI.exists():
         node_kubeconfig(name)
     node.create()

@@ -73,15 +73,16 @@ def wait_for(what: str, attempt: Callable[[], T | None], seconds: float = DEADLI
 class Node:
     """coracle as the lab's node."""
 
-    def __init__(self, binary: Path, name: str) -> None:
-        self.binary, self.name = binary, name
+    def __init__(self, binary: Path, name: str, apart: bool = False) -> None:
+        self.binary, self.name, self.apart = binary, name, apart
         self.sandbox = nodes.Node(name)
         self.manifests, self.state = self.sandbox.manifests, self.sandbox.state
 
     def start(self, *flags: object, wait: bool = True) -> None:
         """`flags` go after the lab's own. In a cluster, `wait` lasts until the node is Ready."""
         env = {"LAB_NODE_FLAGS": shlex.join(map(str, flags))}
-        lab("node", "coracle", self.binary, self.name, *([] if wait else ["--no-wait"]), env=env)
+        options = [*([] if wait else ["--no-wait"]), *(["--apart"] if self.apart else [])]
+        lab("node", "coracle", self.binary, self.name, *options, env=env)
 
     def stop(self, keep_pods: bool = False) -> None:
         """Like a power cut, or with `keep_pods` the end of the agent alone."""
@@ -113,9 +114,9 @@ class Peer:
         env = {"CORACLE_STATE_DIR": str(self.tmp / "state"), **(env or {})}
         return run(self.binary, *argv, stdin=stdin, check=check, env=env)
 
-    def start_node(self, *flags: object, name: str = "coracle", wait: bool = True) -> Node:
-        """A node with a new state folder. One runs at a time."""
-        self.nodes.append(Node(self.binary, name))
+    def start_node(self, *flags: object, name: str = "coracle", wait: bool = True, apart: bool = False) -> Node:
+        """A node with a new state folder. With `apart`, or beside another, it has a network namespace of its own."""
+        self.nodes.append(Node(self.binary, name, apart))
         self.nodes[-1].start(*flags, wait=wait)
         return self.nodes[-1]
 
