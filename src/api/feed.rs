@@ -29,6 +29,7 @@ pub struct Feed {
     api: Rc<dyn Api>,
     at: Address,
     selector: Selector,
+    max_bytes: usize,
     state: State,
     retry: Retry,
     /// Kept here, so that dropping `next` does not cut a back-off short.
@@ -37,7 +38,20 @@ pub struct Feed {
 
 impl Feed {
     pub fn new(api: Rc<dyn Api>, at: Address, selector: Selector) -> Self {
-        Self { api, at, selector, state: State::Unlisted, retry: Retry::default(), resume: None }
+        Self {
+            api,
+            at,
+            selector,
+            max_bytes: MAX_LIST_BYTES,
+            state: State::Unlisted,
+            retry: Retry::default(),
+            resume: None,
+        }
+    }
+
+    /// With another limit on the size of a list.
+    pub fn up_to(self, max_bytes: usize) -> Self {
+        Self { max_bytes, ..self }
     }
 
     /// Outlasts every failure. Dropping the future loses no update.
@@ -96,14 +110,14 @@ impl Feed {
             let mut page = self.api.list(&self.at, &self.selector, &next).await?;
             bytes += page.items.iter().map(|object| object.json().len()).sum::<usize>();
             objects.append(&mut page.items);
-            if bytes > MAX_LIST_BYTES {
+            if bytes > self.max_bytes {
                 break;
             } else if page.next.is_empty() {
                 return Ok((objects, page.version));
             }
             next = page.next;
         }
-        Err(Failure::new(0, format!("the list exceeds the limit of {MAX_LIST_BYTES} bytes or {MAX_PAGES} pages")))
+        Err(Failure::new(0, format!("the list exceeds the limit of {} bytes or {MAX_PAGES} pages", self.max_bytes)))
     }
 
     fn fall_back(&mut self, failure: Failure) {

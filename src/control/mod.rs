@@ -1,3 +1,40 @@
-//! Decides where pods belong.
+//! Controllers, which make what is match what was asked for, and the predicates that say where pods belong.
+//!
+//! They know the `Api` and nothing of the node, so the same code runs embedded and against a cluster.
 
+mod cache;
 pub mod placement;
+mod queue;
+
+use std::rc::Rc;
+
+pub use cache::{Cache, Caches, key};
+pub use queue::Queue;
+
+use crate::api::Api;
+use crate::api::events::Recorder;
+use crate::sys::task::{self, Boxed, Task};
+
+#[derive(Clone)]
+pub struct Context {
+    pub api: Rc<dyn Api>,
+    pub caches: Caches,
+    pub events: Recorder,
+}
+
+impl Context {
+    pub fn new(api: Rc<dyn Api>, events: Recorder) -> Self {
+        Self { caches: Caches::new(api.clone()), api, events }
+    }
+}
+
+type Controller = fn(Context) -> Boxed<'static, ()>;
+
+const EMBEDDED: &[Controller] = &[
+    // One line each: |context| Box::pin(name::run(context)),
+];
+
+/// Starts every controller of a standalone node. Dropping the tasks stops them.
+pub fn start_embedded(context: Context) -> Vec<Task> {
+    EMBEDDED.iter().map(|run| task::spawn(run(context.clone()))).collect()
+}
