@@ -8,6 +8,7 @@ mod flags;
 mod image;
 mod join;
 mod keeper;
+mod kubeconfig;
 mod logs;
 mod pods;
 mod run;
@@ -25,15 +26,16 @@ coracle runs Kubernetes pods on this machine.
 Usage: coracle COMMAND [FLAGS]
 
 Commands:
-  run      Run the node
-  check    Validate manifests
-  pods     List the running node's pods
-  events   List its recent events
-  logs     Print a container's log
-  exec     Run a command in a container
-  image    List, pull, import or remove images
-  stop     End the agent and its pods gracefully
-  reset    Stop, then undo mounts, links, rules and cgroups
+  run         Run the node
+  check       Validate manifests
+  pods        List the running node's pods
+  events      List its recent events
+  logs        Print a container's log
+  exec        Run a command in a container
+  kubeconfig  Print the kubeconfig with which kubectl reaches a standalone node
+  image       List, pull, import or remove images
+  stop        End the agent and its pods gracefully
+  reset       Stop, then undo mounts, links, rules and cgroups
 
 `coracle COMMAND --help` describes a command; `coracle --version` prints the version.
 ";
@@ -57,6 +59,7 @@ fn dispatch(mut flags: Flags) -> Result<ExitCode> {
         "events" => events::run(flags),
         "logs" => logs::run(flags),
         "exec" => exec::run(flags),
+        "kubeconfig" => kubeconfig::run(flags),
 
         "image" => image::run(flags),
 

@@ -1,10 +1,12 @@
-//! The node's two servers: a root-only socket for its own commands, and HTTPS for a cluster.
+//! The node's servers: a root-only socket for its own commands, and HTTPS for a cluster or, standalone, for kubectl.
 //!
-//! Both speak the kubelet's routes. They see pods only through `Node`, and change none.
+//! All three share the kubelet's routes, which see pods only through `Node` and change none.
 
+pub mod api;
 pub mod http;
 pub mod local;
 pub mod node;
 mod routes;
 pub mod streams;
+mod tcp;
 pub mod wire;

@@ -5,26 +5,26 @@ mod certificate;
 mod metrics;
 
 use std::cell::Cell;
-use std::net::{IpAddr, Ipv4Addr, Ipv6Addr, SocketAddr, TcpListener, TcpStream};
+use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures_rustls::TlsAcceptor;
-use rustix::net::{self, AddressFamily, SocketFlags, SocketType, sockopt};
 use rustls::ServerConfig;
 use smol::Async;
 
+use super::api::Whereabouts;
 use super::http::{self, JSON, PATIENCE, Refusal, Request, Response, Seat, Seats, Service, TEXT};
-use super::routes;
 use super::wire::{PIECE_BYTES, Wire};
+use super::{routes, tcp};
 use crate::api::{Api, x509};
 use crate::node::Node;
 use crate::node::stats::Sampler;
 use crate::sys::clock::{Uptime, timeout};
 use crate::sys::task::{self, Boxed, Task};
-use crate::sys::{Context, Result, printable};
+use crate::sys::{Result, printable};
 use access::Access;
 use certificate::Tls;
 
@@ -65,9 +65,10 @@ pub fn serve(node: Rc<Node>, api: Rc<dyn Api>, settings: Settings) -> Result<Tas
     let name = node.facts().name.clone();
     let mut tls = Tls::new(&settings, node.dirs(), &name)?;
     let address = SocketAddr::new(settings.address, settings.port);
-    let listener = listen(address).map_err(|error| {
+    let listener = tcp::listen(address, false).map_err(|error| {
         error.during(format!("cannot listen on {address}")).remedy("Stop any other node agent, or choose another port.")
     })?;
+    Whereabouts::Cluster.record(node.dirs());
     let access = Access::new(api, name);
     let server = Rc::new(Server { node, access, sampler: Sampler::default(), quiet_until: Cell::default() });
     Ok(task::spawn(async move {
@@ -92,28 +93,6 @@ pub fn serve(node: Rc<Node>, api: Rc<dyn Api>, settings: Settings) -> Result<Tas
             }
         }
     }))
-}
-
-fn listen(address: SocketAddr) -> Result<Async<TcpListener>> {
-    let open = |family| net::socket_with(family, SocketType::STREAM, SocketFlags::CLOEXEC, None);
-    let (socket, ip) = match (address.ip(), open(AddressFamily::INET6)) {
-        (ip, Ok(socket)) if ip.is_unspecified() => {
-            sockopt::set_ipv6_v6only(&socket, false)?;
-            (socket, Ipv6Addr::UNSPECIFIED.into())
-        }
-        (ip, _) if ip.is_unspecified() => (open(AddressFamily::INET)?, Ipv4Addr::UNSPECIFIED.into()),
-        (ip @ IpAddr::V4(_), _) => (open(AddressFamily::INET)?, ip),
-        (ip @ IpAddr::V6(_), socket) => (socket?, ip),
-    };
-    sockopt::set_socket_reuseaddr(&socket, true)?;
-    // Connections inherit these. Keep-alive ends a quiet `logs -f` whose client has lost its link.
-    sockopt::set_tcp_nodelay(&socket, true)?;
-    sockopt::set_socket_keepalive(&socket, true)?;
-    sockopt::set_tcp_keepidle(&socket, Duration::from_secs(60))?;
-    sockopt::set_tcp_keepintvl(&socket, Duration::from_secs(15))?;
-    net::bind(&socket, &SocketAddr::new(ip, address.port()))?;
-    net::listen(&socket, 128)?;
-    Async::new(TcpListener::from(socket)).context(|| "cannot wait for connections")
 }
 
 async fn connection(
