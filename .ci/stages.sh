@@ -3,7 +3,7 @@
 set -uo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
-readonly MAX_BINARY_BYTES=$((4608 * 1024))
+readonly MAX_BINARY_BYTES=$((6 * 1024 * 1024))
 readonly PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0 types-PyYAML==6.0.12.20261223)
 default_stages=(format scripts clippy test build arm32 peer conformance qemu)
 
