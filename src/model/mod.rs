@@ -6,6 +6,7 @@
 pub mod view;
 
 mod container;
+pub mod cron;
 pub mod defaults;
 pub mod fields;
 pub mod gates;

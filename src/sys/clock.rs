@@ -109,7 +109,8 @@ fn days_before_year(year: i64) -> i64 {
     year * 365 + year.div_euclid(4) - year.div_euclid(100) + year.div_euclid(400)
 }
 
-fn date_of(days_since_1970: i64) -> (i64, i64, i64) {
+/// The year, month and day.
+pub fn date_of(days_since_1970: i64) -> (i64, i64, i64) {
     let days = days_since_1970 + DAYS_TO_1970;
     let mut year = (days * 400).div_euclid(146_097) + 1;
     while days_before_year(year) > days {
