@@ -18,7 +18,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
             ["kind", version, kind, "-"] => writeln!(kinds, "{version} {kind} -")?,
             ["kind", version, kind, name] => writeln!(kinds, "{version} {kind} {}", index(name)?)?,
             ["struct", _] => starts.push(fields.len()),
-            ["", name, _, declared, ref notes @ ..] => {
+            ["", name, number, declared, ref notes @ ..] => {
                 let element = declared.trim_start_matches(['[', ']', '{', '}', '*']);
                 let shape = match &declared[..declared.len() - element.len()] {
                     "[]" => "List",
@@ -30,13 +30,21 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
                 };
                 let element =
                     scalar(element).map_or_else(|| index(element).map(|at| format!("Struct(Struct({at}))")), Ok)?;
-                let at = names.find(name).unwrap_or(names.len());
-                if at == names.len() {
-                    names.push_str(name);
-                }
-                let length = name.len();
+                let note = |prefix: &str| notes.iter().find_map(|note| note.strip_prefix(prefix)).unwrap_or("");
+                let patch = match note("patch=") {
+                    "" => "Default",
+                    "merge" => "Merge",
+                    "merge,retainKeys" => "MergeRetainKeys",
+                    "retainKeys" => "RetainKeys",
+                    "replace" => "Replace",
+                    other => return Err(format!("{name}: unknown patch strategy {other}").into()),
+                };
+                let (embedded, number) = number.split_once('.').unwrap_or(("0", number));
+                let number = number.replace('-', "0");
+                let (name, key) = (intern(&mut names, name), intern(&mut names, note("key=")));
                 fields.push(format!(
-                    "Field {{ at: {at}, length: {length}, shape: Shape::{shape}, element: Type::{element} }}"
+                    "Field {{ name: {name}, key: {key}, embedded: {embedded}, number: {number}, \
+                     patch: Strategy::{patch}, shape: Shape::{shape}, element: Type::{element} }}"
                 ));
             }
             ["#", ..] => {}
@@ -51,6 +59,15 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     Ok(std::fs::write(Path::new(&std::env::var("OUT_DIR")?).join("fields.rs"), code)?)
 }
 
+/// The code for where `text` is in `names`, to which it is added if need be.
+fn intern(names: &mut String, text: &str) -> String {
+    let at = names.find(text).unwrap_or(names.len());
+    if at == names.len() {
+        names.push_str(text);
+    }
+    format!("Name({:?}, {})", [at % 256, at / 256], text.len())
+}
+
 fn scalar(name: &str) -> Option<String> {
     let variant = match name {
         "any" => "Any",
@@ -59,7 +76,8 @@ fn scalar(name: &str) -> Option<String> {
         "int32" => "Int32",
         "int64" => "Int64",
         "intorstring" => "IntOrString",
-        "microtime" | "time" => "Time",
+        "microtime" => "MicroTime",
+        "time" => "Time",
         "quantity" => "Quantity",
         "string" => "String",
         _ => return None,

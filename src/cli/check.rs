@@ -152,7 +152,7 @@ fn review(pod: &mut Value, warn: &mut dyn FnMut(&str, &str)) {
         }
         Err(error) => warn("", &format!("coracle would refuse this pod: {error}")),
     }
-    for field in gates::drop_disabled(&mut pod["spec"]) {
+    for field in gates::drop_disabled(pod) {
         warn(&field, &format!("{field}: A cluster drops this field unless its feature gate is on."));
     }
 }

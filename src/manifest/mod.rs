@@ -1,5 +1,6 @@
 //! YAML and JSON text to objects, with file and line.
 
+mod body;
 mod json;
 mod metered;
 mod scalar;
@@ -17,6 +18,7 @@ use serde_json::Value;
 
 use crate::model::FieldError;
 use crate::sys::{Error, Result, printable};
+pub use body::{Checked, check_fields};
 use tree::{Fault, Lines, Node};
 
 /// The largest manifest, in bytes.

@@ -148,23 +148,10 @@ impl Checker {
     }
 
     fn one(&mut self, wanted: Type, value: &Value, lines: &Lines) {
-        let is_int32 = value.as_i64().is_some_and(|number| i32::try_from(number).is_ok());
-        let (fits, expected) = match wanted {
-            Type::Struct(fields) if value.is_object() => return self.fields(fields, value, lines),
-            Type::Struct(_) => (false, "a map of fields"),
-            Type::Any => return,
-            Type::Bool => (value.is_boolean(), "true or false"),
-            Type::Bytes => (value.as_str().and_then(decode_base64).is_some(), "base64 text"),
-            Type::Int32 => (is_int32, "a 32-bit whole number"),
-            Type::Int64 => (value.is_i64(), "a 64-bit whole number"),
-            Type::IntOrString => (is_int32 || value.is_string(), "a 32-bit whole number or text"),
-            Type::Quantity => (Quantity::from_value(value).is_some(), "a quantity such as 500m, 2 or 64Mi"),
-            Type::String => (value.is_string(), "text"),
-            Type::Time => (value.as_str().and_then(Timestamp::parse).is_some(), "a time such as 2025-01-31T12:00:00Z"),
-        };
-        if fits || value.is_null() {
-            return;
+        if let (Type::Struct(fields), true) = (wanted, value.is_object()) {
+            return self.fields(fields, value, lines);
         }
+        let Some(expected) = expectation(wanted, value) else { return };
         // A Secret's values must not reach logs and events.
         if wanted == Type::Bytes || self.path.starts_with("stringData") {
             let remedy = if wanted == Type::Bytes { "Encode it with `base64`." } else { "Put it in quotes." };
@@ -187,6 +174,26 @@ impl Checker {
         let found = if is_private { "text".into() } else { describe(value) };
         self.fault(lines.line, format!("expected {expected}, found {found}{remedy}"));
     }
+}
+
+/// What was expected, if the value is of another type.
+pub fn expectation(wanted: Type, value: &Value) -> Option<&'static str> {
+    let is_int32 = value.as_i64().is_some_and(|number| i32::try_from(number).is_ok());
+    let is_time = || value.as_str().and_then(Timestamp::parse).is_some();
+    let (fits, expected) = match wanted {
+        Type::Struct(_) => (value.is_object(), "a map of fields"),
+        Type::Any => return None,
+        Type::Bool => (value.is_boolean(), "true or false"),
+        Type::Bytes => (value.as_str().and_then(decode_base64).is_some(), "base64 text"),
+        Type::Int32 => (is_int32, "a 32-bit whole number"),
+        Type::Int64 => (value.is_i64(), "a 64-bit whole number"),
+        Type::IntOrString => (is_int32 || value.is_string(), "a 32-bit whole number or text"),
+        Type::Quantity => (Quantity::from_value(value).is_some(), "a quantity such as 500m, 2 or 64Mi"),
+        Type::String => (value.is_string(), "text"),
+        Type::Time => (is_time(), "a time such as 2025-01-31T12:00:00Z"),
+        Type::MicroTime => (is_time(), "a time such as 2025-01-31T12:00:00.000000Z"),
+    };
+    (!fits && !value.is_null()).then_some(expected)
 }
 
 /// A map's entries in the order written, leaving out those that a later key replaced.

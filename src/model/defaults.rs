@@ -3,9 +3,8 @@
 use base64::Engine;
 use serde_json::{Map, Value, json};
 
-use super::fields::{Shape, Struct, Type};
-use super::{FromJson, PodSpec, Quantity, ToJson};
-use crate::sys::clock::Timestamp;
+use super::fields::Struct;
+use super::{FromJson, PodSpec, ToJson, normalise};
 
 pub(super) const APPARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
 
@@ -52,7 +51,7 @@ lifecycle.postStart|preStop.httpGet.scheme "HTTP""#;
 /// The namespace, the status and `gates::drop_disabled` are left to the caller.
 pub fn apply(object: &mut Value) {
     let Some(fields) = Struct::of(object) else { return };
-    normalise(Type::Struct(fields), object, false);
+    normalise(fields, object);
     if let Some(Value::Array(owners)) = object.pointer_mut("/metadata/ownerReferences") {
         let mut seen = std::collections::BTreeSet::new();
         owners.retain(|owner| seen.insert(owner.to_string()));
@@ -60,56 +59,6 @@ pub fn apply(object: &mut Value) {
     match object["kind"].as_str() {
         Some("Pod") => pod(object),
         Some("Secret") => secret(object),
-        _ => {}
-    }
-}
-
-/// What a trip through Go's types does: nulls and plain zeros go, and amounts and times take one form.
-fn normalise(wanted: Type, value: &mut Value, in_resource_list: bool) {
-    match (wanted, &mut *value) {
-        (Type::Struct(_), Value::Null) => {
-            *value = json!({});
-            normalise(wanted, value, false);
-        }
-        (Type::Struct(fields), Value::Object(map)) => {
-            for field in fields.fields() {
-                let is_inline =
-                    matches!((field.shape, field.element), (Shape::Plain | Shape::Required, Type::Struct(_)));
-                let mut value = map.remove(field.name()).unwrap_or_default();
-                if value.is_null() && (!is_inline || field.name() == "status") {
-                    continue;
-                }
-                match (field.shape, &mut value) {
-                    (Shape::List, Value::Array(items)) => {
-                        items.iter_mut().for_each(|item| normalise(field.element, item, false))
-                    }
-                    (Shape::Map, Value::Object(items)) => {
-                        items.values_mut().for_each(|item| normalise(field.element, item, true))
-                    }
-                    _ => normalise(field.element, &mut value, false),
-                }
-                let is_omitted = match field.shape {
-                    Shape::List | Shape::Map => value == json!([]) || value == json!({}),
-                    Shape::Plain => value == "" || value == 0 || value == false,
-                    Shape::Pointer | Shape::Required => false,
-                };
-                if !is_omitted {
-                    map.insert(field.name().into(), value);
-                }
-            }
-        }
-        (Type::String | Type::Bytes, Value::Null) => *value = "".into(),
-        (Type::Int32 | Type::Int64, Value::Null) => *value = 0.into(),
-        (Type::Quantity, _) => {
-            if let Ok(amount) = Quantity::read(value) {
-                *value = if in_resource_list { amount.rounded_to_milli() } else { amount }.to_value();
-            }
-        }
-        (Type::Time, Value::String(text)) => {
-            if let Some(time) = Timestamp::parse(text).filter(|time| time.nanos == 0 && !text.ends_with('Z')) {
-                *text = time.to_string();
-            }
-        }
         _ => {}
     }
 }

@@ -16,6 +16,7 @@ pub enum Type {
     Int32,
     Int64,
     IntOrString,
+    MicroTime,
     Quantity,
     String,
     Time,
@@ -34,10 +35,37 @@ pub enum Shape {
     Map,
 }
 
+/// How a strategic merge patch treats a field.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Strategy {
+    /// Maps merge, and lists are replaced.
+    Default,
+    /// A list that merges: by its `merge_key`, or as a set if it has none.
+    Merge,
+    MergeRetainKeys,
+    RetainKeys,
+    Replace,
+}
+
+/// An offset into `NAMES`, as bytes so that it needs no padding, and a length.
+#[derive(Debug)]
+struct Name([u8; 2], u8);
+
+impl Name {
+    fn text(&self) -> &'static str {
+        &NAMES[u16::from_le_bytes(self.0).into()..][..self.1.into()]
+    }
+}
+
 #[derive(Debug)]
 pub struct Field {
-    at: u16,
-    length: u8,
+    name: Name,
+    key: Name,
+    /// The protobuf number of the message that holds the field, if JSON shows that message inline. Else zero.
+    pub(super) embedded: u8,
+    /// Zero if protobuf has no such field.
+    pub(super) number: u8,
+    pub patch: Strategy,
     pub shape: Shape,
     /// The type of the value, or of each item of a list or map.
     pub element: Type,
@@ -45,7 +73,17 @@ pub struct Field {
 
 impl Field {
     pub fn name(&self) -> &'static str {
-        &NAMES[self.at.into()..][..self.length.into()]
+        self.name.text()
+    }
+
+    /// Whether a strategic merge patch merges this list, rather than replacing it.
+    pub fn merges(&self) -> bool {
+        matches!(self.patch, Strategy::Merge | Strategy::MergeRetainKeys)
+    }
+
+    /// The field that tells the items of this list apart.
+    pub fn merge_key(&self) -> Option<&'static str> {
+        Some(self.key.text()).filter(|key| !key.is_empty())
     }
 }
 

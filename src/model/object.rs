@@ -70,6 +70,16 @@ impl Object {
     }
 }
 
+/// Where an object of this kind holds a pod's spec.
+pub fn pod_spec_path(kind: &str) -> Option<&'static str> {
+    match kind {
+        "Pod" => Some("spec"),
+        "DaemonSet" | "Deployment" | "Job" | "ReplicaSet" => Some("spec.template.spec"),
+        "CronJob" => Some("spec.jobTemplate.spec.template.spec"),
+        _ => None,
+    }
+}
+
 pub(super) fn field<T: FromJson + Default>(object: &Value, name: &str) -> Result<T> {
     T::read(&object[name]).context(|| name)
 }

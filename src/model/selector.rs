@@ -37,7 +37,7 @@ impl NodeSelector {
 }
 
 impl Requirement {
-    fn matches(&self, labels: &StringMap) -> bool {
+    pub(super) fn matches(&self, labels: &StringMap) -> bool {
         self.accepts(labels.get(&self.key).map(String::as_str))
     }
 

@@ -31,6 +31,22 @@ pub struct FieldError {
     pub message: String,
 }
 
+impl FieldError {
+    /// The `reason` of a cause in a `Status`. The message starts with the words for it.
+    pub fn reason(&self) -> &'static str {
+        match self.message.split(':').next().unwrap_or("") {
+            "Required value" => "FieldValueRequired",
+            "Forbidden" => "FieldValueForbidden",
+            "Duplicate value" => "FieldValueDuplicate",
+            "Not found" => "FieldValueNotFound",
+            "Unsupported value" => "FieldValueNotSupported",
+            "Too long" => "FieldValueTooLong",
+            "Too many" => "FieldValueTooMany",
+            _ => "FieldValueInvalid",
+        }
+    }
+}
+
 impl fmt::Display for FieldError {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(out, "{}: {}", self.field, self.message)
@@ -48,7 +64,7 @@ pub fn object(object: &Value) -> Vec<FieldError> {
     };
     let ungated = object.get("spec").map(|_| {
         let mut copy = object.clone();
-        super::gates::drop_disabled(&mut copy["spec"]);
+        super::gates::drop_disabled(&mut copy);
         copy
     });
     let errors = RefCell::default();
@@ -56,4 +72,9 @@ pub fn object(object: &Value) -> Vec<FieldError> {
     metadata::object_meta(&root.get("metadata"));
     rules(&root);
     errors.take()
+}
+
+/// What may not change. Both objects must have their defaults.
+pub fn update(_new: &Value, _old: &Value) -> Vec<FieldError> {
+    Vec::new()
 }

@@ -51,7 +51,7 @@ fn verdicts_and_defaults_are_the_api_servers() {
         let fields = std::collections::BTreeSet::from_iter(super::object(&object).into_iter().map(|error| error.field));
         let verdict = if fields.is_empty() {
             assert!(object["kind"] != "Pod" || Pod::from_value(&object).is_ok(), "{}", pair[0]);
-            object.get_mut("spec").map(gates::drop_disabled);
+            gates::drop_disabled(&mut object);
             object
         } else {
             invalid += 1;
