@@ -16,6 +16,7 @@ mod net;
 mod node;
 mod runtime;
 mod server;
+mod store;
 #[allow(unsafe_code)]
 mod sys;
 

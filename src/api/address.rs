@@ -16,12 +16,20 @@ const fn resource(api_version: &'static str, kind: &'static str, plural: &'stati
 pub static CLAIMS: Resource = resource("v1", "PersistentVolumeClaim", "persistentvolumeclaims");
 pub static CONFIG_MAPS: Resource = resource("v1", "ConfigMap", "configmaps");
 pub static EVENTS: Resource = resource("v1", "Event", "events");
+pub static NAMESPACES: Resource = resource("v1", "Namespace", "namespaces");
 pub static NODES: Resource = resource("v1", "Node", "nodes");
 pub static PODS: Resource = resource("v1", "Pod", "pods");
 pub static SECRETS: Resource = resource("v1", "Secret", "secrets");
 pub static SERVICE_ACCOUNTS: Resource = resource("v1", "ServiceAccount", "serviceaccounts");
 pub static SERVICES: Resource = resource("v1", "Service", "services");
 pub static VOLUMES: Resource = resource("v1", "PersistentVolume", "persistentvolumes");
+pub static DAEMON_SETS: Resource = resource("apps/v1", "DaemonSet", "daemonsets");
+pub static DEPLOYMENTS: Resource = resource("apps/v1", "Deployment", "deployments");
+pub static REPLICA_SETS: Resource = resource("apps/v1", "ReplicaSet", "replicasets");
+pub static REVISIONS: Resource = resource("apps/v1", "ControllerRevision", "controllerrevisions");
+pub static CRON_JOBS: Resource = resource("batch/v1", "CronJob", "cronjobs");
+pub static JOBS: Resource = resource("batch/v1", "Job", "jobs");
+pub static ENDPOINT_SLICES: Resource = resource("discovery.k8s.io/v1", "EndpointSlice", "endpointslices");
 pub static LEASES: Resource = resource("coordination.k8s.io/v1", "Lease", "leases");
 pub static SIGNING_REQUESTS: Resource =
     resource("certificates.k8s.io/v1", "CertificateSigningRequest", "certificatesigningrequests");
@@ -30,6 +38,11 @@ pub static ACCESS_REVIEWS: Resource =
     resource("authorization.k8s.io/v1", "SubjectAccessReview", "subjectaccessreviews");
 
 impl Resource {
+    /// Empty for the core group.
+    pub fn group(&self) -> &'static str {
+        self.api_version.split_once('/').map_or("", |(group, _)| group)
+    }
+
     /// The collection across every namespace, or of a kind that has none.
     pub fn all(&'static self) -> Address {
         self.within("")
@@ -88,7 +101,7 @@ impl fmt::Display for Address {
 }
 
 /// Percent-encodes text for a path segment or a query value.
-pub(super) fn escape(text: &str) -> String {
+pub fn escape(text: &str) -> String {
     let mut escaped = String::with_capacity(text.len());
     for byte in text.bytes() {
         if byte.is_ascii_alphanumeric() || b"-._~".contains(&byte) {

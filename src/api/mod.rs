@@ -76,23 +76,37 @@ pub enum Change {
     Bookmark(String),
 }
 
-pub struct Watch {
-    changes: async_channel::Receiver<Reply<Change>>,
-    stop: Option<Box<dyn FnOnce()>>,
+/// Where a watch's changes come from. Dropping `next` must lose none.
+pub trait Changes {
+    fn next(&self) -> Boxed<'_, Reply<Option<Change>>>;
 }
 
+pub struct Watch(pub Box<dyn Changes>);
+
 impl Watch {
+    /// Fed through a channel. `stop` is called when the watch is dropped.
     pub fn new(changes: async_channel::Receiver<Reply<Change>>, stop: Box<dyn FnOnce()>) -> Self {
-        Self { changes, stop: Some(stop) }
+        Self(Box::new(Channel { changes, stop: Some(stop) }))
     }
 
     /// `None` once the server has ended the watch in good order.
     pub async fn next(&self) -> Reply<Option<Change>> {
-        self.changes.recv().await.ok().transpose()
+        self.0.next().await
     }
 }
 
-impl Drop for Watch {
+struct Channel {
+    changes: async_channel::Receiver<Reply<Change>>,
+    stop: Option<Box<dyn FnOnce()>>,
+}
+
+impl Changes for Channel {
+    fn next(&self) -> Boxed<'_, Reply<Option<Change>>> {
+        Box::pin(async { self.changes.recv().await.ok().transpose() })
+    }
+}
+
+impl Drop for Channel {
     fn drop(&mut self) {
         if let Some(stop) = self.stop.take() {
             stop();

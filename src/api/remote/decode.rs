@@ -113,13 +113,19 @@ pub fn change(body: &mut dyn BufRead, resource: &Resource) -> Reply<Option<Chang
 
 /// `status` is a v1 Status, unless a proxy gave the answer.
 pub fn failure(code: u16, status: &Value, retry_after: Option<u64>) -> Failure {
-    let message = match status["message"].as_str() {
+    let message: String = match status["message"].as_str() {
         _ if code == Failure::UNAUTHORIZED => "the API server does not accept the credentials".into(),
         Some(message) => message.chars().take(1024).collect(),
         None => format!("the server answered with status {code}"),
     };
     let seconds = retry_after.or(status["details"]["retryAfterSeconds"].as_u64()).unwrap_or(0);
-    Failure { code, message, retry_after: Duration::from_secs(seconds.min(MAX_RETRY_AFTER)) }
+    let usual = Failure::new(code, message);
+    Failure {
+        reason: status["reason"].as_str().map_or(usual.reason, |reason| reason.to_owned().into()),
+        details: status.get("details").cloned().map(Box::new),
+        retry_after: Duration::from_secs(seconds.min(MAX_RETRY_AFTER)),
+        ..usual
+    }
 }
 
 fn slim(mut value: Value, resource: &Resource) -> Reply<Object> {
