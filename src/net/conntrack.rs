@@ -20,6 +20,7 @@ const TUPLE_TRANSPORT: u16 = 2;
 const SOURCE_ADDRESS: u16 = 1;
 const DESTINATION_ADDRESS: u16 = 2;
 const PROTOCOL: u16 = 1;
+const SOURCE_PORT: u16 = 2;
 const DESTINATION_PORT: u16 = 3;
 /// Deletions in one request: their errors must fit the socket's buffer.
 const AT_ONCE: usize = 64;
@@ -28,6 +29,7 @@ pub struct Flow {
     /// As the sender addressed it.
     pub sent_to: SocketAddrV4,
     pub delivered_to: Ipv4Addr,
+    pub delivered_port: u16,
 }
 
 pub fn forget_udp(socket: &Socket, is_stale: &dyn Fn(&Flow) -> bool) -> Result<()> {
@@ -54,8 +56,9 @@ pub fn forget_udp(socket: &Socket, is_stale: &dyn Fn(&Flow) -> bool) -> Result<(
 fn udp_flow(body: &[u8]) -> Option<Flow> {
     let field = |tuple, part, kind| attribute(attribute(attribute(body, IPV4_HEADER.len(), tuple), 0, part), 0, kind);
     let address = |tuple, kind| array::<4>(field(tuple, TUPLE_ADDRESSES, kind), 0).map(Ipv4Addr::from);
-    let port = u16::from_be_bytes(array(field(ORIGINAL, TUPLE_TRANSPORT, DESTINATION_PORT), 0)?);
-    let sent_to = SocketAddrV4::new(address(ORIGINAL, DESTINATION_ADDRESS)?, port);
-    let flow = Flow { sent_to, delivered_to: address(REPLY, SOURCE_ADDRESS)? };
+    let port = |tuple, kind| array(field(tuple, TUPLE_TRANSPORT, kind), 0).map(u16::from_be_bytes);
+    let sent_to = SocketAddrV4::new(address(ORIGINAL, DESTINATION_ADDRESS)?, port(ORIGINAL, DESTINATION_PORT)?);
+    let flow =
+        Flow { sent_to, delivered_to: address(REPLY, SOURCE_ADDRESS)?, delivered_port: port(REPLY, SOURCE_PORT)? };
     (field(ORIGINAL, TUPLE_TRANSPORT, PROTOCOL) == [Protocol::Udp as u8]).then_some(flow)
 }

@@ -177,12 +177,12 @@ impl Request {
         self.u32(LINK_TX_QUEUES, 1).u32(LINK_RX_QUEUES, 1)
     }
 
-    /// With `hairpin`, the bridge may send a frame back out of the port that it came from.
-    pub fn join_bridge(&mut self, name: &str, bridge: u32, hairpin: bool) -> &mut Self {
+    /// In hairpin mode, so that a pod can reach itself through a host port or a Service.
+    pub fn join_bridge(&mut self, name: &str, bridge: u32) -> &mut Self {
         self.message("join the bridge", RTM_NEWLINK, 0, &link_header(0, UP));
         self.text(LINK_NAME, name).u32(LINK_MASTER, bridge);
         self.message("set hairpin mode", RTM_NEWLINK, 0, &link_header(0, 0)).text(LINK_NAME, name);
-        self.nest(LINK_INFO, &|info| info.nest(INFO_PORT_DATA, &|port| port.bytes(PORT_HAIRPIN, &[hairpin.into()])))
+        self.nest(LINK_INFO, &|info| info.nest(INFO_PORT_DATA, &|port| port.bytes(PORT_HAIRPIN, &[1])))
     }
 
     pub fn set_up(&mut self, index: u32) -> &mut Self {

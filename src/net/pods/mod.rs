@@ -50,15 +50,15 @@ impl HostPort {
 }
 
 /// What marks the links and rules of one node, among several on a machine.
-struct Names {
+pub(super) struct Names {
     id: u32,
-    bridge: String,
-    table: String,
+    pub bridge: String,
+    pub table: String,
     records: PathBuf,
 }
 
 impl Names {
-    fn new(dirs: &Dirs) -> Self {
+    pub fn new(dirs: &Dirs) -> Self {
         let id = u32::from_str_radix(&dirs.id, 16).unwrap_or_default();
         Self {
             id,
@@ -74,7 +74,7 @@ impl Names {
     }
 
     /// The link group of the bridge and its ports: positive, and far from the numbers that people choose.
-    fn group(&self) -> u32 {
+    pub fn group(&self) -> u32 {
         self.id >> 2 | 1 << 30
     }
 }
@@ -99,6 +99,10 @@ struct Shared {
     /// The bridge's index and subnets, as they were last set up.
     bridge: Option<(u32, Vec<Subnet>)>,
     table: Vec<nftables::Chain>,
+    /// The table's, when it was written.
+    handle: Option<u64>,
+    /// Services have ports at 127.0.0.1.
+    node_ports: bool,
     warned: bool,
 }
 
@@ -135,7 +139,7 @@ impl PodNetwork {
             link = pod.link_index(POD_LINK)?;
         }
         let link = link.ok_or_else(|| Error::new("the pod's link vanished as soon as it was made"))?;
-        host.execute(Request::default().join_bridge(&veth, bridge, !ports.is_empty()))?;
+        host.execute(Request::default().join_bridge(&veth, bridge))?;
         let mut request = Request::default();
         request.set_up(LOOPBACK).set_up(link).add_address(link, lease.ip, lease.subnet.prefix);
         pod.execute(request.add_default_route(link, lease.subnet.gateway()))?;
@@ -161,13 +165,32 @@ impl PodNetwork {
         })
     }
 
+    /// Puts the table back if it has gone. With `node_ports`, pods can be reached from 127.0.0.1.
+    pub fn mend(&self, node_ports: bool) -> Result<()> {
+        self.with_shared(|shared| {
+            shared.node_ports = node_ports;
+            if shared.bridge.is_some() && !shared.leases.all.is_empty() {
+                shared.try_rules(&self.names);
+            }
+            Ok(())
+        })
+    }
+
     fn with_shared<T>(&self, work: impl FnOnce(&mut Shared) -> Result<T>) -> Result<T> {
         let mut guard = lock(&self.shared);
         work(match &mut *guard {
             Some(shared) => shared,
             none => {
                 let leases = Leases::load(&self.names.records)?;
-                none.insert(Shared { leases, netfilter: None, bridge: None, table: Vec::new(), warned: false })
+                none.insert(Shared {
+                    leases,
+                    netfilter: None,
+                    bridge: None,
+                    table: Vec::new(),
+                    handle: None,
+                    node_ports: false,
+                    warned: false,
+                })
             }
         })
     }
@@ -200,8 +223,7 @@ impl Shared {
             }
             // The ports of a bridge that someone deleted are still there. A lease may have no link yet.
             for lease in self.leases.all.iter().filter(|_| self.bridge.as_ref().is_some_and(|known| known.0 != index)) {
-                let _ =
-                    host.execute(Request::default().join_bridge(&names.veth(lease.ip), index, !lease.ports.is_empty()));
+                let _ = host.execute(Request::default().join_bridge(&names.veth(lease.ip), index));
             }
         }
         for subnet in &subnets {
@@ -269,8 +291,8 @@ impl Shared {
     }
 
     fn apply_rules(&mut self, names: &Names) -> Result<()> {
-        let table = rules::table(&names.bridge, &self.leases.subnets(), &self.leases.all);
-        let has_ports = self.leases.all.iter().any(|lease| !lease.ports.is_empty());
+        let has_ports = self.node_ports || self.leases.all.iter().any(|lease| !lease.ports.is_empty());
+        let table = rules::table(&names.bridge, &self.leases.subnets(), &self.leases.all, has_ports);
         let lacking = |error: Error| {
             error
                 .remedy("Load the kernel modules nf_tables, nft_chain_nat, nft_nat, nft_masq, nft_ct and nft_fib_ipv4.")
@@ -280,7 +302,7 @@ impl Shared {
             none => none.insert(Socket::netfilter().map_err(lacking)?),
         };
         // A firewall's reload may have flushed it.
-        if table == self.table && nftables::exists(socket, &names.table)? {
+        if table == self.table && nftables::handle(socket, &names.table)? == self.handle {
             return Ok(());
         }
         // The sysctl is never on without the table's guard.
@@ -289,6 +311,7 @@ impl Shared {
             let _ = set_sysctl(&localnet, false);
         }
         nftables::replace(socket, &names.table, &table).map_err(lacking)?;
+        self.handle = nftables::handle(socket, &names.table)?;
         if has_ports && let Err(error) = set_sysctl(&localnet, true) {
             log::warn!("host ports do not answer at 127.0.0.1: {error}");
         }

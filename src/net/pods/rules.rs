@@ -14,7 +14,7 @@ const HOST_PORTS: &str = "host-ports";
 const HAIRPIN: &str = "hairpin";
 
 /// With no host ports it uses as little of nftables as it can, so that a sparse kernel still masquerades.
-pub fn table(bridge: &str, subnets: &[Subnet], leases: &[Lease]) -> Vec<Chain> {
+pub fn table(bridge: &str, subnets: &[Subnet], leases: &[Lease], open_loopback: bool) -> Vec<Chain> {
     let (from_bridge, to_bridge) = (|| FromLink(bridge.into()), || ToLink(bridge.into()));
     let sources = subnets.iter().map(|subnet| Source(subnet.network, subnet.prefix));
     let outbound =
@@ -38,18 +38,20 @@ pub fn table(bridge: &str, subnets: &[Subnet], leases: &[Lease]) -> Vec<Chain> {
     }
 
     let mut chains = Vec::new();
-    let mut chain = |name, hook, rules| chains.push(Chain { name, hook, rules });
-    if !host_ports.is_empty() {
-        // Reaching a host port at 127.0.0.1 needs `route_localnet`, which would open the node's loopback to pods.
+    let mut chain = |name: &str, hook, rules| chains.push(Chain { name: name.into(), hook, rules });
+    if open_loopback {
+        // Reaching a port at 127.0.0.1 needs `route_localnet`, which would open the node's loopback to pods.
         let guard = |loopback| Rule(vec![from_bridge(), loopback], Action::Drop);
         chain("guard", Some(Hook::Raw), vec![guard(Destination(LOOPBACK, 8)), guard(Source(LOOPBACK, 8))]);
+    }
+    if !host_ports.is_empty() {
         // A port on 127.0.0.1 is not for a neighbour who sends us packets with that address.
         let arriving = vec![Not(Destination(LOOPBACK, 8).into()), ToNode];
-        chain("prerouting", Some(Hook::Prerouting), vec![Rule(arriving, Action::Jump(HOST_PORTS))]);
-        chain("output", Some(Hook::Output), vec![Rule(vec![ToNode], Action::Jump(HOST_PORTS))]);
+        chain("prerouting", Some(Hook::Prerouting), vec![Rule(arriving, Action::Jump(HOST_PORTS.into()))]);
+        chain("output", Some(Hook::Output), vec![Rule(vec![ToNode], Action::Jump(HOST_PORTS.into()))]);
         chain(HOST_PORTS, None, host_ports);
         // The answer to a pod or to the loopback would not come back through the node, so the node poses as the sender.
-        let near = |source| Rule(vec![source, Redirected], Action::Jump(HAIRPIN));
+        let near = |source| Rule(vec![source, Redirected], Action::Jump(HAIRPIN.into()));
         postrouting.extend(sources.chain([Source(LOOPBACK, 8)]).map(near));
         chain(HAIRPIN, None, hairpin);
     }
