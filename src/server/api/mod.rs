@@ -5,3 +5,12 @@ mod listen;
 
 pub use authority::Authority;
 pub use listen::{Settings, Whereabouts};
+
+pub fn serve(
+    node: std::rc::Rc<crate::node::Node>,
+    _: crate::store::Store,
+    settings: Settings,
+) -> crate::sys::Result<crate::sys::task::Task> {
+    let listener = settings.listen(node.dirs())?;
+    Ok(crate::sys::task::spawn(async move { drop(listener) }))
+}
