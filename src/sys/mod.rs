@@ -22,6 +22,7 @@ pub mod terminal;
 mod text;
 pub mod tick;
 pub mod tree;
+pub mod watches;
 
 pub use error::{Context, Error, Result};
 pub use hash::{hex, random_u64, sha256_hex};

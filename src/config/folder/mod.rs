@@ -4,7 +4,6 @@ mod ledger;
 mod scan;
 #[cfg(test)]
 mod tests;
-mod watch;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
@@ -14,7 +13,6 @@ use smol::future::FutureExt;
 
 use self::ledger::Entry;
 use self::scan::{Scanner, UNREADABLE, UNSUPPORTED_KIND};
-use self::watch::Watches;
 use super::last_good::LastGood;
 use super::static_pod::{Item, REPEATED_KEY};
 use super::{Op, Source};
@@ -26,6 +24,7 @@ use crate::sys::dirs::Dirs;
 use crate::sys::inotify::{Inotify, ReadFlags};
 use crate::sys::pool::Pool;
 use crate::sys::tick::next_tick;
+use crate::sys::watches::Watches;
 
 /// The most entries that a folder may have.
 const MAX_FILES: usize = 4096;

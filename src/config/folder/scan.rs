@@ -9,7 +9,6 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::ledger::{Decision, GRACE, Ledger};
-use super::watch::Watches;
 use super::{MAX_FILES, Warning};
 use crate::config::FAILED_VALIDATION;
 use crate::config::last_good::LastGood;
@@ -17,6 +16,7 @@ use crate::config::static_pod::{self, Origin};
 use crate::manifest::{MAX_BYTES, is_skipped};
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::lease::{self, Writers};
+use crate::sys::watches::Watches;
 use crate::sys::{Context, Error, Result, files, sha256_hex};
 
 pub const UNSUPPORTED_KIND: &str = "UnsupportedKind";

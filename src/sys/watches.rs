@@ -8,11 +8,12 @@ use std::sync::Arc;
 
 use rustix::io::Errno;
 
-use crate::sys::Result;
-use crate::sys::inotify::{Inotify, Watch, WatchFlags};
+use super::Result;
+use super::inotify::{Inotify, Watch, WatchFlags};
 
 /// The kernel's own limit for one path.
 const MAX_LINKS: usize = 40;
+const MAX_ENTRIES: usize = 4096;
 const ITSELF: WatchFlags = WatchFlags::MOVE_SELF.union(WatchFlags::DELETE_SELF).union(WatchFlags::DONT_FOLLOW);
 const ARRIVALS: WatchFlags = WatchFlags::CREATE.union(WatchFlags::MOVED_TO);
 const DEPARTURES: WatchFlags = WatchFlags::DELETE.union(WatchFlags::MOVED_FROM);
@@ -57,7 +58,7 @@ fn plan(root: &Path) -> Plan {
     let Some(real) = follow(&mut plan, PathBuf::new(), root, &mut 0) else { return plan };
     let Ok(entries) = real.read_dir() else { return plan };
     add(&mut plan, &real, ARRIVALS | DEPARTURES | WatchFlags::CLOSE_WRITE);
-    for entry in entries.flatten().take(super::MAX_FILES) {
+    for entry in entries.flatten().take(MAX_ENTRIES) {
         if entry.file_type().is_ok_and(|kind| kind.is_symlink()) {
             follow(&mut plan, real.clone(), entry.file_name().as_ref(), &mut 0);
         }
