@@ -6,15 +6,14 @@ use std::collections::BTreeSet;
 
 use serde_json::{Value, json};
 
-use super::defaults::visit;
+use super::defaults::{reach, visit};
 use super::pod_spec_path;
 
 /// Returns the paths of the fields that it removed from the object, once for each kind of field.
 pub fn drop_disabled(object: &mut Value) -> Vec<String> {
     let kind = object["kind"].as_str().unwrap_or("");
     let Some(path) = pod_spec_path(kind) else { return Vec::new() };
-    let spec = path.split('.').try_fold(object, |value, name| value.get_mut(name));
-    spec.map_or_else(Vec::new, |spec| of_pod_spec(spec, path))
+    reach(object, path).map_or_else(Vec::new, |spec| of_pod_spec(spec, path))
 }
 
 fn of_pod_spec(spec: &mut Value, path: &str) -> Vec<String> {

@@ -60,6 +60,26 @@ pub fn all(spec: &At, volumes: &Volumes, claims: &Seen) {
         // Init containers run one at a time, but the API server reports each as the first.
         claim_host_ports(&spec.get("initContainers").item(0).holding(container.value), &mut Seen::new());
     });
+    let mut targets = Seen::new();
+    for list in ["containers", "initContainers"] {
+        spec.each(list, &mut |container| _ = targets.insert(container.text("name").into()));
+    }
+    spec.each("ephemeralContainers", &mut |container| ephemeral(container, &targets));
+}
+
+fn ephemeral(container: &At, targets: &Seen) {
+    let why = "an ephemeral container cannot have this";
+    container.forbid("ports resizePolicy lifecycle", why);
+    container.forbid(PROBES, why);
+    if container.get("resources").count("limits requests claims") > 0 {
+        container.forbid("resources", why);
+    }
+    container.each("volumeMounts", &mut |mount| mount.forbid("subPath subPathExpr", why));
+    container.given("targetContainerName", &mut |target| {
+        if !targets.contains(target.str()) {
+            target.not_found("the pod has no container of this name");
+        }
+    });
 }
 
 fn ports(container: &At) {
@@ -69,8 +89,7 @@ fn ports(container: &At) {
         if name.is_set() && name.must_be(port_name) {
             name.unique(&mut names);
         }
-        port.require("containerPort");
-        port.get("containerPort").between(1, 65535);
+        port.get("containerPort").number_between(1, 65535);
         port.get("hostPort").between(1, 65535);
         port.get("protocol").required_one_of("TCP UDP SCTP");
     });
@@ -228,10 +247,7 @@ fn probes_and_hooks(container: &At, spec: &At) {
     for kind in PROBES.split(' ') {
         container.given(kind, &mut |probe| {
             handler(probe, "exec httpGet tcpSocket grpc", grace);
-            for name in "initialDelaySeconds timeoutSeconds periodSeconds successThreshold failureThreshold".split(' ')
-            {
-                probe.get(name).between(0, i64::MAX);
-            }
+            probe.not_negative("initialDelaySeconds timeoutSeconds periodSeconds successThreshold failureThreshold");
             probe.get("terminationGracePeriodSeconds").between(1, i64::MAX);
             if kind == "readinessProbe" {
                 probe.forbid("terminationGracePeriodSeconds", "a readiness probe cannot have one");

@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::FieldError;
 use super::names::Format;
+use crate::model::defaults::visit;
 
 const MAX_ERRORS: usize = 100;
 
@@ -174,6 +175,48 @@ impl<'a> At<'a> {
 
     pub fn too_long(&self, limit: usize) {
         self.fail("Too long", false, &format!("the limit is {limit} bytes"));
+    }
+
+    /// The list or map may have at most this many items. Returns whether it does.
+    pub fn at_most(&self, limit: usize) -> bool {
+        let fits = self.value.as_object().map_or(self.list().len(), |map| map.len()) <= limit;
+        if !fits {
+            self.fail("Too many", false, &format!("the limit is {limit} items"));
+        }
+        fits
+    }
+
+    pub fn max_length(&self, limit: usize) {
+        if self.str().len() > limit {
+            self.too_long(limit);
+        }
+    }
+
+    /// Those of these fields, separated by spaces, that are set must not be negative.
+    pub fn not_negative(&self, names: &str) {
+        names.split(' ').for_each(|name| self.get(name).between(0, i64::MAX));
+    }
+
+    /// Whether the field differs from the same one of `old`.
+    pub fn changed(&self, old: &At, path: &str) -> bool {
+        self.lookup(path) != old.lookup(path)
+    }
+
+    /// Each of these fields, separated by spaces, must be as in `old`.
+    pub fn immutable(&self, old: &At, names: &str) {
+        for name in names.split(' ').filter(|name| self.changed(old, name)) {
+            self.get(name).invalid("field is immutable");
+        }
+    }
+
+    /// A copy without the fields at these paths, which are separated by spaces and as `visit` takes them.
+    pub fn without(&self, paths: &str) -> Value {
+        let mut copy = self.value.clone();
+        for path in paths.split(' ') {
+            let (parent, name) = path.rsplit_once('.').unwrap_or(("", path));
+            visit(&mut copy, parent, &mut |map| _ = map.remove(name));
+        }
+        copy
     }
 
     /// Returns whether there is a value other than empty text.

@@ -12,7 +12,16 @@ fn decoded(entry: &At) -> Vec<u8> {
     decode_base64(entry.str()).unwrap_or_default()
 }
 
-pub fn config_map(object: &At) {
+/// Once an object is immutable, so are these fields, separated by spaces.
+fn sealed(object: &At, old: Option<&At>, names: &str) {
+    let Some(old) = old.filter(|old| old.is_true("immutable")) else { return };
+    for name in names.split(' ').filter(|name| object.changed(old, name)) {
+        object.get(name).forbidden("field is immutable when `immutable` is set");
+    }
+}
+
+pub fn config_map(object: &At, old: Option<&At>) {
+    sealed(object, old, "immutable data binaryData");
     let (binary, mut bytes) = (object.get("binaryData"), 0);
     object.get("data").entries(&mut |key, entry| {
         entry.text_must_be(key, data_key);
@@ -30,7 +39,9 @@ pub fn config_map(object: &At) {
     }
 }
 
-pub fn secret(object: &At) {
+pub fn secret(object: &At, old: Option<&At>) {
+    old.inspect(|old| object.immutable(old, "type"));
+    sealed(object, old, "immutable data");
     let (data, mut bytes) = (object.get("data"), 0);
     data.entries(&mut |key, entry| {
         entry.text_must_be(key, data_key);

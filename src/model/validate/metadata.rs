@@ -1,19 +1,17 @@
 //! Names, labels, annotations, owners, finalizers and label selectors.
 
 use super::At;
-use super::names::{annotation_key, dns_label, dns_subdomain, label_value, name_prefix, qualified_name};
+use super::cursor::Seen;
+use super::names::*;
 
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
-pub fn object_meta(meta: &At) {
-    let (name, prefix) = (meta.get("name"), meta.get("generateName"));
-    prefix.optional_as(name_prefix);
-    if name.is_set() {
-        name.must_be(dns_subdomain);
-    } else if prefix.is_set() {
-        name.text_must_be(&format!("{:.58}xxxxx", prefix.str()), dns_subdomain);
+pub fn object_meta(meta: &At, format: Format) {
+    meta.given("generateName", &mut |prefix| _ = prefix.text_must_be(&as_whole_name(prefix.str()), format));
+    if meta.has("name") {
+        meta.get("name").must_be(format);
     } else {
-        name.missing("give name or generateName");
+        meta.get("name").missing("give name or generateName");
     }
     meta.get("namespace").optional_as(dns_label);
     labels(&meta.get("labels"));
@@ -23,13 +21,20 @@ pub fn object_meta(meta: &At) {
     let finalizers = meta.get("finalizers");
     meta.each("finalizers", &mut |finalizer| {
         finalizers.text_must_be(finalizer.str(), qualified_name);
-        if !finalizer.str().contains('/') && !matches!(finalizer.str(), "kubernetes" | "orphan" | "foregroundDeletion")
-        {
-            finalizer.invalid("must have a domain, as in example.com/name");
-        }
+        finalizer.must_be(finalizer_domain);
     });
     if ["orphan", "foregroundDeletion"].iter().all(|name| finalizers.list().iter().any(|given| given == name)) {
         finalizers.invalid("cannot hold both orphan and foregroundDeletion");
+    }
+}
+
+pub fn object_meta_update(meta: &At, old: &At) {
+    meta.immutable(old, "name namespace uid creationTimestamp deletionTimestamp deletionGracePeriodSeconds");
+    let (finalizers, mut known) = (meta.get("finalizers"), Seen::new());
+    old.each("finalizers", &mut |name| _ = known.insert(name.str().into()));
+    if old.has("deletionTimestamp") && finalizers.list().iter().any(|name| !known.contains(name.as_str().unwrap_or("")))
+    {
+        finalizers.forbidden("no new finalizers can be added if the object is being deleted");
     }
 }
 

@@ -1,11 +1,11 @@
 //! The formats of names, keys, paths and addresses.
 
-use std::net::Ipv6Addr;
+use std::net::{IpAddr, Ipv6Addr};
 
 pub type Verdict = Result<(), &'static str>;
 pub type Format = fn(&str) -> Verdict;
 
-fn unless(is_good: bool, why: &'static str) -> Verdict {
+pub(super) fn unless(is_good: bool, why: &'static str) -> Verdict {
     if is_good { Ok(()) } else { Err(why) }
 }
 
@@ -33,12 +33,34 @@ pub fn dns_subdomain(text: &str) -> Verdict {
     )
 }
 
-/// The start of a name, to which the API server adds a random ending.
-pub fn name_prefix(text: &str) -> Verdict {
-    match text.strip_suffix('-').filter(|stem| !stem.is_empty()) {
-        Some(stem) => dns_subdomain(&format!("{}a", stem.get(..stem.len() - 1).unwrap_or(stem))),
-        None => dns_subdomain(text),
+/// A Service's name, which must also start with a letter.
+pub fn dns_1035_label(text: &str) -> Verdict {
+    dns_label(text)?;
+    unless(text.starts_with(char::is_alphabetic), "must start with a letter")
+}
+
+/// The start of a name, to which the API server adds a random ending, as it is judged.
+pub fn as_whole_name(prefix: &str) -> String {
+    match prefix.strip_suffix('-').filter(|stem| !stem.is_empty()) {
+        Some(stem) => format!("{}a", stem.get(..stem.len() - 1).unwrap_or(stem)),
+        None => prefix.into(),
     }
+}
+
+pub fn name_prefix(text: &str) -> Verdict {
+    dns_subdomain(&as_whole_name(text))
+}
+
+/// The least that any name must be, to go in a URL.
+pub fn path_segment(text: &str) -> Verdict {
+    unless(!matches!(text, "." | "..") && !text.contains(['/', '%']), "must not be `.` or `..`, or contain `/` or `%`")
+}
+
+pub fn finalizer_domain(text: &str) -> Verdict {
+    unless(
+        text.contains('/') || matches!(text, "kubernetes" | "orphan" | "foregroundDeletion"),
+        "must have a domain, as in example.com/name",
+    )
 }
 
 pub fn dns_search(text: &str) -> Verdict {
@@ -100,10 +122,57 @@ pub fn sysctl_name(text: &str) -> Verdict {
 }
 
 /// Like Kubernetes' older fields, this lets the numbers of an IPv4 address have leading zeros.
+pub fn read_ip(text: &str) -> Option<IpAddr> {
+    if text.contains(':') {
+        return text.parse().ok().map(|address: Ipv6Addr| address.to_canonical());
+    }
+    let octets = text.split('.').take(5).map(|part| part.parse().ok().filter(|_| !part.starts_with('+')));
+    <[u8; 4]>::try_from(octets.collect::<Option<Vec<u8>>>()?).ok().map(IpAddr::from)
+}
+
 pub fn ip_address(text: &str) -> Verdict {
-    let is_octet = |part: &str| !part.starts_with('+') && part.parse::<u8>().is_ok();
-    let is_v4 = text.split('.').count() == 4 && text.split('.').all(is_octet);
-    unless(is_v4 || text.parse::<Ipv6Addr>().is_ok(), "must be an IP address, such as 10.9.8.7 or 2001:db8::1")
+    unless(read_ip(text).is_some(), "must be an IP address, such as 10.9.8.7 or 2001:db8::1")
+}
+
+/// An address that can stand for a server to other machines.
+pub fn routable_ip(text: &str) -> Verdict {
+    ip_address(text)?;
+    let is_special = read_ip(text).is_some_and(|address| {
+        let is_link_local = match address {
+            IpAddr::V4(v4) => v4.is_link_local() || v4.octets().starts_with(&[224, 0, 0]),
+            IpAddr::V6(v6) => v6.is_unicast_link_local() || v6.segments()[0] & 0xff0f == 0xff02,
+        };
+        is_link_local || address.is_unspecified() || address.is_loopback()
+    });
+    unless(!is_special, "must not be an unspecified, loopback or link-local address")
+}
+
+pub fn cidr(text: &str) -> Verdict {
+    let (address, bits) = text.split_once('/').unwrap_or_default();
+    let most = if address.contains(':') { 128 } else { 32 };
+    unless(
+        read_ip(address).is_some() && !bits.starts_with('+') && bits.parse::<u8>().is_ok_and(|bits| bits <= most),
+        "must be a range of addresses, such as 10.9.8.0/24 or 2001:db8::/64",
+    )
+}
+
+pub fn domain_path(text: &str) -> Verdict {
+    let (domain, path) = text.split_once('/').unwrap_or_default();
+    unless(
+        dns_subdomain(domain).is_ok() && is_made_of(path, "/-._~%!$&'()*+,;=:"),
+        "must be a domain and a path, as in example.com/name",
+    )
+}
+
+/// A name in the tz database, which the node may or may not have.
+pub fn time_zone(text: &str) -> Verdict {
+    let is_part = |part: &str| {
+        part.len() <= 14 && is_made_of(part, ".-_+") && !part.starts_with('-') && !matches!(part, "." | "..")
+    };
+    unless(
+        text.split('/').all(is_part) && !text.eq_ignore_ascii_case("local"),
+        "must name a time zone, such as Europe/Paris",
+    )
 }
 
 pub fn no_backsteps(path: &str) -> Verdict {

@@ -11,10 +11,7 @@ const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 pub fn of_pod(spec: &At) {
     tolerations(&spec.get("tolerations"));
     let nodes = spec.get("affinity.nodeAffinity");
-    nodes.given(REQUIRED, &mut |selector| {
-        selector.require("nodeSelectorTerms");
-        selector.each("nodeSelectorTerms", &mut |term| node_term(term, true));
-    });
+    nodes.given(REQUIRED, &mut node_selector);
     nodes.each(PREFERRED, &mut |term| {
         term.get("weight").number_between(1, 100);
         node_term(&term.get("preference"), false);
@@ -27,6 +24,40 @@ pub fn of_pod(spec: &At) {
         });
     }
     spread(spec);
+}
+
+pub fn node_selector(selector: &At) {
+    selector.require("nodeSelectorTerms");
+    selector.each("nodeSelectorTerms", &mut |term| node_term(term, true));
+}
+
+/// While a pod has scheduling gates, its choice of nodes may be narrowed.
+pub fn only_narrowed(spec: &At, old: &At) {
+    let selector = spec.get("nodeSelector");
+    old.get("nodeSelector").entries(&mut |key, value| {
+        if selector.value[key] != *value.value {
+            selector.invalid("can only be added to");
+        }
+    });
+    let path = format!("affinity.nodeAffinity.{REQUIRED}.nodeSelectorTerms");
+    let (terms, old_terms) = (spec.get(&path), old.get(&path));
+    if old_terms.is_set() && terms.list().len() != old_terms.list().len() {
+        return terms.invalid("terms cannot be added or removed");
+    }
+    for index in 0..old_terms.list().len() {
+        let (term, old) = (terms.item(index), old_terms.item(index));
+        if ["matchExpressions", "matchFields"]
+            .iter()
+            .any(|list| !term.get(list).list().starts_with(old.get(list).list()))
+        {
+            term.invalid("can only be added to");
+        }
+    }
+}
+
+/// The affinities that no update may change.
+pub fn among_pods<'a>(spec: &At<'a>) -> [&'a serde_json::Value; 2] {
+    ["podAffinity", "podAntiAffinity"].map(|kind| &spec.value["affinity"][kind])
 }
 
 pub fn tolerations(list: &At) {

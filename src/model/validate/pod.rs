@@ -6,22 +6,102 @@ use super::cursor::Seen;
 use super::names::{dns_label, dns_search, dns_subdomain, ip_address, qualified_name, trimmed};
 use super::{At, container, metadata, placement, resources, security, volume};
 use crate::model::CONFIG_MIRROR;
+use crate::model::defaults::APPARMOR_ANNOTATION;
 
 /// A token projection needs no `serviceAccountName` here, because a cluster's admission fills one in.
-pub fn pod(pod: &At) {
+pub fn pod(pod: &At, old: Option<&At>) {
     let spec = pod.get("spec");
-    annotations(&pod.get("metadata.annotations"), &spec);
-    pod_spec(&spec, pod.text("metadata.name"));
-    security::annotations_match_fields(&pod.get("metadata.annotations"), &spec);
-    container::each(&spec, &mut |container| container.get("image").optional_as(trimmed));
+    existing(pod);
+    if let Some(old) = old {
+        return update(pod, old);
+    }
     spec.forbid("ephemeralContainers", "can only be added to a pod that exists");
     if spec.has("schedulingGates") {
         spec.forbid("nodeName", "cannot be set while the pod has scheduling gates");
     }
+    security::annotations_match_fields(&pod.get("metadata.annotations"), &spec);
+}
+
+fn existing(pod: &At) {
+    let spec = pod.get("spec");
+    annotations(&pod.get("metadata.annotations"), &spec);
+    pod_spec(&spec, pod.text("metadata.name"));
+    container::each(&spec, &mut |container| container.get("image").optional_as(trimmed));
+}
+
+/// The API server reports a template's labels and annotations without `metadata`.
+pub fn template(template: &At) {
+    let (spec, notes) = (template.get("spec"), template.renamed("metadata.annotations", "annotations"));
+    metadata::labels(&template.renamed("metadata.labels", "labels"));
+    metadata::annotations(&notes);
+    annotations(&notes, &spec);
+    pod_spec(&spec, "");
+    security::annotations_match_fields(&template.get("metadata.annotations"), &spec);
+    spec.forbid("ephemeralContainers", "a template cannot have these");
+}
+
+fn update(pod: &At, old: &At) {
+    let (notes, old_notes) = (pod.get("metadata.annotations"), old.get("metadata.annotations"));
+    for side in [&notes, &old_notes] {
+        side.entries(&mut |key, _| {
+            if (key == CONFIG_MIRROR || key.starts_with(APPARMOR_ANNOTATION))
+                && notes.value[key] != old_notes.value[key]
+            {
+                notes.key(key).forbidden("this annotation cannot be added, changed or removed");
+            }
+        });
+    }
+    let (spec, old) = (pod.get("spec"), old.get("spec"));
+    for list in ["containers", "initContainers"] {
+        if spec.get(list).list().len() != old.get(list).list().len() {
+            return spec.get(list).forbidden("pod updates may not add or remove containers");
+        }
+    }
+    let (deadline, old_deadline) = (spec.get("activeDeadlineSeconds"), old.get("activeDeadlineSeconds"));
+    if old_deadline.is_set() && (!deadline.is_set() || deadline.int() > old_deadline.int()) {
+        return deadline.invalid("can only be lowered once it is set");
+    }
+    let mut kept = Seen::new();
+    spec.each("tolerations", &mut |toleration| _ = kept.insert(toleration.without("tolerationSeconds").to_string()));
+    old.each("tolerations", &mut |toleration| {
+        if !kept.contains(&toleration.without("tolerationSeconds").to_string()) {
+            spec.get("tolerations").forbidden("existing tolerations can change only in tolerationSeconds");
+        }
+    });
+    let mut gates = Seen::new();
+    old.each("schedulingGates", &mut |gate| _ = gates.insert(gate.text("name").into()));
+    spec.each("schedulingGates", &mut |gate| {
+        if !gates.contains(gate.text("name")) {
+            gate.get("name").forbidden("scheduling gates can only be removed");
+        }
+    });
+    let mut free = String::from("containers|initContainers.*.image activeDeadlineSeconds tolerations schedulingGates");
+    if old.has("schedulingGates") {
+        placement::only_narrowed(&spec, &old);
+        free.push_str(" nodeSelector affinity");
+    }
+    if spec.without(&free) != old.without(&free) || placement::among_pods(&spec) != placement::among_pods(&old) {
+        spec.forbidden(
+            "pod updates may not change fields other than a container's image, activeDeadlineSeconds and \
+             tolerations (only by additions). Delete the pod and create it again",
+        );
+    }
+}
+
+pub fn ephemeral_containers(pod: &At, old: &At) {
+    existing(pod);
+    let (list, mut given) = (pod.get("spec.ephemeralContainers"), Seen::new());
+    if pod.get("metadata.annotations").key(CONFIG_MIRROR).is_set() {
+        return pod.key("").forbidden("a static pod cannot have ephemeral containers");
+    }
+    pod.each("spec.ephemeralContainers", &mut |container| _ = given.insert(container.value.to_string()));
+    if old.get("spec.ephemeralContainers").list().iter().any(|container| !given.contains(&container.to_string())) {
+        list.forbidden("existing ephemeral containers may not be changed or removed");
+    }
 }
 
 /// The annotations of a pod or template that Kubernetes itself reads.
-pub fn annotations(annotations: &At, spec: &At) {
+fn annotations(annotations: &At, spec: &At) {
     let mirror = annotations.key(CONFIG_MIRROR);
     if mirror.is_set() && !spec.has("nodeName") {
         mirror.invalid("a mirror pod needs spec.nodeName");
@@ -44,7 +124,7 @@ pub fn annotations(annotations: &At, spec: &At) {
 }
 
 /// For a template, `pod_name` is empty.
-pub fn pod_spec(spec: &At, pod_name: &str) {
+fn pod_spec(spec: &At, pod_name: &str) {
     let volumes = volume::volumes(spec, pod_name);
     let claims = resource_claims(spec);
     container::all(spec, &volumes, &claims);

@@ -65,14 +65,19 @@ fn requirements(resources: &At, known: Format, claims: &Seen) {
     claim_uses(resources, claims);
 }
 
-fn quantity(name: &str, entry: &At) {
+pub fn count(name: &str, entry: &At) {
     let amount = amount(entry);
     if amount < Quantity::default() {
         entry.invalid("must not be negative");
     }
-    if is_extended(name) && amount.milli() % 1000 != 0 {
+    if (is_extended(name) || name == "pods") && amount.milli() % 1000 != 0 {
         entry.invalid("must be a whole number");
     }
+}
+
+fn quantity(name: &str, entry: &At) {
+    count(name, entry);
+    let amount = amount(entry);
     if let Some(size) = name.strip_prefix("hugepages-") {
         let size = Quantity::parse(size).filter(|size| size.value() > 0 && size.milli() % 1000 == 0);
         if size.is_none_or(|size| amount.value() % size.value() != 0) {

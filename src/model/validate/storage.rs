@@ -101,7 +101,7 @@ fn secret_name(source: &At, field: &str) {
     source.given(field, &mut |secret| secret.require("name"));
 }
 
-fn csi_driver(name: &str) -> Verdict {
+pub fn csi_driver(name: &str) -> Verdict {
     if name.len() > 63 { Err("must be at most 63 characters") } else { dns_subdomain(&name.to_ascii_lowercase()) }
 }
 
@@ -165,7 +165,7 @@ fn template_metadata(meta: &At) {
     });
 }
 
-fn claim_spec(spec: &At) {
+pub fn access_modes(spec: &At) {
     let modes = spec.get("accessModes");
     modes.required();
     spec.each("accessModes", &mut |mode| {
@@ -175,19 +175,27 @@ fn claim_spec(spec: &At) {
     if exclusive > 0 && exclusive < modes.list().len() {
         modes.forbidden("ReadWriteOncePod cannot be given along with other modes");
     }
+}
+
+pub fn claim_spec(spec: &At) {
+    access_modes(spec);
     metadata::label_selector(&spec.get("selector"));
     let requests = spec.renamed("resources.requests", "resources");
     let storage = requests.key("storage");
     if storage.required() && resources::amount(&storage) <= Quantity::default() {
         storage.invalid("must be more than zero");
     }
+    class_and_mode(spec);
+    data_sources(spec);
+}
+
+pub fn class_and_mode(spec: &At) {
     for class in ["storageClassName", "volumeAttributesClassName"] {
         if !spec.text(class).is_empty() {
             spec.get(class).must_be(dns_subdomain);
         }
     }
     spec.get("volumeMode").one_of("Block Filesystem");
-    data_sources(spec);
 }
 
 fn data_sources(spec: &At) {

@@ -50,7 +50,7 @@ pub fn volumes(spec: &At, pod_name: &str) -> Volumes {
     valid
 }
 
-fn of_kind(kind: &str, source: &At, volume: &At) {
+pub fn of_kind(kind: &str, source: &At, volume: &At) {
     source.get("defaultMode").between(0, 0o777);
     match kind {
         "emptyDir" if resources::amount(&source.get("sizeLimit")) < Quantity::default() => {

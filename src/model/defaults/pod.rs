@@ -1,12 +1,11 @@
-//! Makes of an object what the API server stores on create, short of what its admission plugins add.
+//! The defaults of pods and their templates.
 
-use base64::Engine;
-use serde_json::{Map, Value, json};
+use serde_json::{Value, json};
 
-use super::fields::Struct;
-use super::{FromJson, PodSpec, ToJson, normalise};
+use super::{Fields, child, set_default, set_defaults, visit};
+use crate::model::{FromJson, PodSpec, ToJson};
 
-pub(super) const APPARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
+pub const APPARMOR_ANNOTATION: &str = "container.apparmor.security.beta.kubernetes.io/";
 
 /// A default a line: a path as `visit` takes it, whose last step is the field, and JSON.
 const POD_SPEC: &str = r#"dnsPolicy "ClusterFirst"
@@ -15,23 +14,12 @@ schedulerName "default-scheduler"
 securityContext {}
 terminationGracePeriodSeconds 30
 volumes.*.configMap|secret|downwardAPI|projected.defaultMode 420
-volumes.*.hostPath.type ""
 volumes.*.downwardAPI.items.*.fieldRef.apiVersion "v1"
 volumes.*.downwardAPI.items.*.resourceFieldRef.divisor "0"
 volumes.*.projected.sources.*.downwardAPI.items.*.fieldRef.apiVersion "v1"
 volumes.*.projected.sources.*.downwardAPI.items.*.resourceFieldRef.divisor "0"
 volumes.*.projected.sources.*.serviceAccountToken.expirationSeconds 3600
-volumes.*.ephemeral.volumeClaimTemplate.spec.volumeMode "Filesystem"
-volumes.*.iscsi.iscsiInterface "default"
-volumes.*.rbd.pool "rbd"
-volumes.*.rbd.user "admin"
-volumes.*.rbd.keyring "/etc/ceph/keyring"
-volumes.*.azureDisk.cachingMode "ReadWrite"
-volumes.*.azureDisk.fsType "ext4"
-volumes.*.azureDisk.kind "Shared"
-volumes.*.azureDisk.readOnly false
-volumes.*.scaleIO.storageMode "ThinProvisioned"
-volumes.*.scaleIO.fsType "xfs""#;
+volumes.*.ephemeral.volumeClaimTemplate.spec.volumeMode "Filesystem""#;
 
 const CONTAINER: &str = r#"terminationMessagePath "/dev/termination-log"
 terminationMessagePolicy "File"
@@ -48,55 +36,13 @@ livenessProbe|readinessProbe|startupProbe.httpGet.scheme "HTTP"
 lifecycle.postStart|preStop.httpGet.path "/"
 lifecycle.postStart|preStop.httpGet.scheme "HTTP""#;
 
-/// The namespace, the status and `gates::drop_disabled` are left to the caller.
-pub fn apply(object: &mut Value) {
-    let Some(fields) = Struct::of(object) else { return };
-    normalise(fields, object);
-    if let Some(Value::Array(owners)) = object.pointer_mut("/metadata/ownerReferences") {
-        let mut seen = std::collections::BTreeSet::new();
-        owners.retain(|owner| seen.insert(owner.to_string()));
-    }
-    match object["kind"].as_str() {
-        Some("Pod") => pod(object),
-        Some("Secret") => secret(object),
-        _ => {}
-    }
-}
-
-type Fields = Map<String, Value>;
-
-/// Calls `action` on each map at a dotted path, in which `*` is every item of a list and `a|b` is both.
-pub(super) fn visit(value: &mut Value, path: &str, action: &mut dyn FnMut(&mut Fields)) {
-    let (step, rest) = path.split_once('.').unwrap_or((path, ""));
-    match (step, value) {
-        ("", Value::Object(map)) => action(map),
-        ("*", Value::Array(items)) => items.iter_mut().for_each(|item| visit(item, rest, action)),
-        (_, Value::Object(map)) => {
-            for name in step.split('|') {
-                map.get_mut(name).into_iter().for_each(|child| visit(child, rest, action));
-            }
-        }
-        _ => {}
-    }
-}
-
-fn set_default(map: &mut Fields, name: &str, value: Value) {
-    map.entry(name).or_insert(value);
-}
-
-fn set_defaults(value: &mut Value, table: &str) {
-    for (path, json) in table.lines().filter_map(|line| line.split_once(' ')) {
-        let (parent, name) = path.rsplit_once('.').unwrap_or(("", path));
-        visit(value, parent, &mut |map| set_default(map, name, serde_json::from_str(json).unwrap_or_default()));
-    }
-}
-
 /// The defaults that a pod shares with a template.
-fn pod_spec(spec: &mut Value) {
-    set_defaults(spec, POD_SPEC);
+pub fn pod_spec(spec: &mut Value) {
+    set_defaults(spec, "", POD_SPEC);
+    set_defaults(spec, "volumes.*", super::VOLUME_SOURCE);
     for list in ["initContainers", "containers", "ephemeralContainers"] {
         for container in spec.get_mut(list).and_then(Value::as_array_mut).into_iter().flatten() {
-            set_defaults(container, CONTAINER);
+            set_defaults(container, "", CONTAINER);
             let policy = if is_latest(container["image"].as_str().unwrap_or("")) { "Always" } else { "IfNotPresent" };
             visit(container, "", &mut |container| set_default(container, "imagePullPolicy", policy.into()));
         }
@@ -110,9 +56,6 @@ fn pod_spec(spec: &mut Value) {
         if let Some(account) = spec.get("serviceAccountName").or(spec.get("serviceAccount")).cloned() {
             spec.insert("serviceAccount".into(), account.clone());
             spec.insert("serviceAccountName".into(), account);
-        }
-        if spec.get("terminationGracePeriodSeconds").and_then(Value::as_i64).is_some_and(i64::is_negative) {
-            spec.insert("terminationGracePeriodSeconds".into(), 1.into());
         }
     });
 }
@@ -132,11 +75,13 @@ fn is_latest(image: &str) -> bool {
         && (host.starts_with('[') || host.to_ascii_lowercase().split(':').all(is_part))
 }
 
-fn pod(pod: &mut Value) {
-    let metadata = pod["metadata"].clone();
+/// What only a pod gets, once it has what a template gets.
+pub fn pod(pod: &mut Value) {
     let Some(spec) = pod.get_mut("spec").filter(|spec| spec.is_object()) else { return };
-    pod_spec(spec);
-    set_defaults(spec, "enableServiceLinks true");
+    if spec["terminationGracePeriodSeconds"].as_i64().is_some_and(i64::is_negative) {
+        spec["terminationGracePeriodSeconds"] = 1.into();
+    }
+    set_defaults(spec, "", "enableServiceLinks true");
     visit(spec, "containers|initContainers.*.resources", &mut request_the_limits);
     pod_resources(spec);
     if spec["hostNetwork"] == true {
@@ -146,6 +91,12 @@ fn pod(pod: &mut Value) {
             }
         });
     }
+}
+
+/// What a pod's labels and annotations add to its spec, on create only.
+pub fn new_pod(pod: &mut Value) {
+    let metadata = pod["metadata"].clone();
+    let Some(spec) = pod.get_mut("spec") else { return };
     for terms in [
         "affinity.podAffinity|podAntiAffinity.requiredDuringSchedulingIgnoredDuringExecution.*",
         "affinity.podAffinity|podAntiAffinity.preferredDuringSchedulingIgnoredDuringExecution.*.podAffinityTerm",
@@ -154,11 +105,6 @@ fn pod(pod: &mut Value) {
         visit(spec, terms, &mut |term| select_by_label_keys(term, &metadata["labels"]));
     }
     apparmor_from_annotations(spec, &metadata["annotations"]);
-}
-
-/// The map under `name`, made if need be. `None` if something else is there.
-fn child<'a>(map: &'a mut Fields, name: &str) -> Option<&'a mut Fields> {
-    map.entry(name).or_insert(json!({})).as_object_mut()
 }
 
 fn set_amount(resources: &mut Fields, list: &str, name: &str, amount: Value) {
@@ -228,7 +174,7 @@ fn apparmor_from_annotations(spec: &mut Value, annotations: &Value) {
 }
 
 /// The seccomp or AppArmor profile that an annotation of the old style names.
-pub(super) fn annotated_profile(text: &str) -> Option<Value> {
+pub fn annotated_profile(text: &str) -> Option<Value> {
     match text {
         "unconfined" => Some(json!({"type": "Unconfined"})),
         "runtime/default" => Some(json!({"type": "RuntimeDefault"})),
@@ -237,17 +183,4 @@ pub(super) fn annotated_profile(text: &str) -> Option<Value> {
             Some(json!({"type": "Localhost", "localhostProfile": name}))
         }
     }
-}
-
-fn secret(secret: &mut Value) {
-    visit(secret, "", &mut |secret| {
-        set_default(secret, "type", "Opaque".into());
-        if let Some(Value::Object(texts)) = secret.remove("stringData")
-            && let Some(data) = child(secret, "data")
-        {
-            for (key, text) in texts {
-                data.insert(key, base64::engine::general_purpose::STANDARD.encode(text.as_str().unwrap_or("")).into());
-            }
-        }
-    });
 }
