@@ -5,6 +5,7 @@ use std::time::Duration;
 
 use super::client;
 use super::flags::Flags;
+use crate::api::events::Recorder;
 use crate::net;
 use crate::node::objects::Objects;
 use crate::node::{Facts, Home, Services, Supervisor};
@@ -75,7 +76,7 @@ fn take_over(dirs: &Dirs) -> Result<Home> {
 async fn stop_pods(home: &Home) -> Result<()> {
     // The hooks of a `hostNetwork` pod call the node's address.
     let facts = Facts { ip: net::node_address(), ..Facts::default() };
-    let node = home.start(Services::default(), Objects::new(None), facts).await?;
+    let node = home.start(Services::default(), Objects::new(None), Recorder::new(&facts.name), facts).await?;
     Supervisor::open(node.clone(), false).await?.halt().await;
     node.keeper().shutdown().await
 }

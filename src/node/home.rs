@@ -55,7 +55,13 @@ impl Home {
         files::list(&self.dirs.run.join("pods")).is_ok_and(|pods| !pods.is_empty())
     }
 
-    pub async fn start(&self, services: Services, objects: Objects, facts: Facts) -> Result<Rc<Node>> {
+    pub async fn start(
+        &self,
+        services: Services,
+        objects: Objects,
+        events: Recorder,
+        facts: Facts,
+    ) -> Result<Rc<Node>> {
         let dirs = self.dirs.clone();
         let parent = match (self.cgroup_parent()?, services.cgroup_parent) {
             (Some(used), Some(asked)) if used != asked && self.has_pods() => {
@@ -76,7 +82,7 @@ impl Home {
             cgroups,
             images: Images::open(&dirs, services.registries)?,
             network: Arc::new(PodNetwork::new(&dirs, services.subnet)),
-            events: Recorder::new(&facts.name),
+            events,
             objects,
             dirs,
         };

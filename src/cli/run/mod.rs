@@ -1,30 +1,30 @@
 //! `coracle run`: puts the node together and runs it until it is told to end.
 
+mod agent;
 mod kubelet_config;
 mod once;
 mod options;
+mod standalone;
 
 use std::io::Write;
 use std::process::ExitCode;
-use std::rc::Rc;
 
 use async_signal::{Signal, Signals};
-use smol::future::FutureExt;
-use smol::stream::StreamExt;
 
 use super::flags::Flags;
 use super::join;
-use crate::config::{self, Config, Mode, folder::Folder};
+use crate::config::folder::Folder;
 use crate::image::RegistrySettings;
 use crate::model::validate::names;
+use crate::net;
 use crate::node::objects::Objects;
-use crate::node::{Facts, Home, Node, Services, Supervisor, machine};
+use crate::node::{Facts, Home, Node, Services, machine};
 use crate::sys::clock::Timestamp;
 use crate::sys::dirs::{Dirs, require_root};
-use crate::sys::task::{block_on, spawn};
-use crate::sys::{Context, Error, Result, VERSION};
-use crate::{net, server};
-use options::{HELP, Options};
+use crate::sys::task::block_on;
+use crate::sys::{Context, Error, Result};
+pub(super) use agent::{Agent, Ending, Setup};
+pub(super) use options::{HELP, Options};
 
 const DEFAULT_MANIFESTS: &str = "/etc/coracle/manifests";
 
@@ -43,46 +43,25 @@ pub(super) fn start_logging() {
     logger.format(|out, record| writeln!(out, "{} {:5} {}", Timestamp::now(), record.level(), record.args())).init();
 }
 
-async fn serve(mut options: Options) -> Result<()> {
-    let mut signals = listen_for(&[Signal::Term, Signal::Int])?;
-    let home = lock(&options)?;
-    let facts = facts(&options, &home.dirs)?;
-    options.cluster.fallback_pod_cidr = options.pod_cidr.unwrap_or_default();
-    let link = join::connect(&options.cluster, &home.dirs, &facts.name)?;
-    let facts = Facts { pod_cidr: link.is_none().then_some(options.cluster.fallback_pod_cidr), ..facts };
-    let url =
-        options.manifest_url.take().map(|url| config::url::Url::new(&url, &options.manifest_url_headers, &facts.name));
-    let url = url.transpose()?;
-    let node = home.start(services(&options)?, Objects::new(link.as_ref().map(join::Link::api)), facts).await?;
-    let supervisor = Supervisor::open(node.clone(), false).await?;
-
-    let (stop, stop_requests) = async_channel::bounded(1);
-    let mut tasks = vec![server::local::serve(node.clone(), stop)?];
-    let config = Config::new(Mode::Incremental, node.events().clone());
-    let folder = folder(&options, &node);
-    log::info!("coracle {VERSION} runs node {} with the manifests in {}", node.facts().name, folder.path.display());
-    // No task has a turn before the first await below, so every source is registered before any starts.
-    tasks.push(spawn(config::folder::run(folder, node.dirs().clone(), config.source("file"))));
-    tasks.extend(url.map(|url| spawn(config::url::run(url, node.dirs().clone(), config.source("http")))));
-    if let Some(link) = link {
-        tasks.extend(link.start(node.clone(), config.source("api"))?);
-    }
-    if options.node_ip.is_none() {
-        tasks.push(spawn(follow_address(node.clone())));
-    }
-
-    let stop_asked = async {
-        supervisor.follow(&config).or(async { _ = stop_requests.recv().await }).await;
-        log::info!("stopping every pod");
-        supervisor.halt().await;
-        node.keeper().shutdown().await
+async fn serve(options: Options) -> Result<()> {
+    let mut setup = Setup::new(options)?;
+    let subnet = setup.options.pod_cidr.unwrap_or_default();
+    setup.options.cluster.fallback_pod_cidr = subnet;
+    let mut agent = match join::connect(&setup.options.cluster, &setup.home.dirs, &setup.facts.name)? {
+        Some(link) => {
+            let mut agent = setup.start(Objects::new(Some(link.api()))).await?;
+            agent.tasks.extend(link.start(agent.node.clone(), agent.api_source.clone())?);
+            agent
+        }
+        None => {
+            setup.facts.pod_cidr = Some(subnet);
+            standalone::start(setup).await?
+        }
     };
-    let signalled = async {
-        signals.next().await;
+    if agent.follow().await == Ending::Signalled || agent.halt().await? == Ending::Signalled {
         log::info!("the agent is ending and its pods keep running; `coracle stop` ends them");
-        Ok(())
-    };
-    signalled.or(stop_asked).await
+    }
+    Ok(())
 }
 
 fn listen_for(signals: &[Signal]) -> Result<Signals> {
@@ -133,17 +112,5 @@ fn folder(options: &Options, node: &Node) -> Folder {
         path: options.manifests.clone().unwrap_or_else(|| DEFAULT_MANIFESTS.into()),
         node_name: node.facts().name.clone(),
         on_objects: Box::new(move |found| objects.set_folder(found)),
-    }
-}
-
-/// Keeps the last address while there is none, so that a lost link changes no pod's status.
-async fn follow_address(node: Rc<Node>) {
-    match net::address_changes() {
-        Ok(changes) => loop {
-            let ip = net::node_address();
-            node.update_facts(|facts| facts.ip = ip.or(facts.ip));
-            changes.next().await;
-        },
-        Err(error) => log::warn!("the node's address will not be followed: {error}"),
     }
 }

@@ -11,6 +11,7 @@ use smol::future::FutureExt;
 use smol::stream::StreamExt;
 
 use super::{Options, facts, folder, listen_for, lock, services};
+use crate::api::events::Recorder;
 use crate::config::{self, Config, Mode};
 use crate::model::{Phase, RestartPolicy};
 use crate::net::ForwardingOff;
@@ -72,7 +73,7 @@ fn run_in_state_dir(mut options: Options, signals: Signals) -> Result<ExitCode> 
 
 async fn run_pods(options: &Options, home: &Home, mut signals: Signals) -> Result<ExitCode> {
     let facts = Facts { pod_cidr: options.pod_cidr, ..facts(options, &home.dirs)? };
-    let node = home.start(services(options)?, Objects::new(None), facts).await?;
+    let node = home.start(services(options)?, Objects::new(None), Recorder::new(&facts.name), facts).await?;
     let supervisor = Supervisor::open(node.clone(), true).await?;
     let config = Config::new(Mode::Incremental, node.events().clone());
     let folder = folder(options, &node);

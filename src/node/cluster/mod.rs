@@ -21,11 +21,12 @@ mod subnet;
 use std::cell::RefCell;
 use std::rc::Rc;
 
+use async_channel::Sender;
 pub use credentials::Credentials;
 use ledger::Ledger;
 use serde_json::{Value, json};
 pub use serving::ServingCertificate;
-use subnet::Subnet;
+use subnet::{Report, Subnet};
 
 use super::Node;
 use super::bell::Bell;
@@ -36,6 +37,7 @@ use crate::model::Taint;
 use crate::net::Cidr;
 use crate::sys::task::{Task, spawn};
 
+#[derive(Default)]
 pub struct Settings {
     /// For a Node that does not exist yet.
     pub taints: Vec<Taint>,
@@ -52,6 +54,7 @@ struct Cluster {
     node: Rc<Node>,
     name: String,
     api: Rc<dyn Api>,
+    is_embedded: bool,
     /// Empty while there is no Node object.
     uid: RefCell<String>,
     /// Closed once the Node's labels and taints are among the facts.
@@ -61,9 +64,40 @@ struct Cluster {
     ledger_changed: Bell,
     /// Wakes the event sender.
     ledger_reviewed: Bell,
+    /// Closed once the server has caught up with the node's pods for the first time.
+    unpublished: Bell,
 }
 
 impl Cluster {
+    fn new(node: Rc<Node>, api: Rc<dyn Api>, is_embedded: bool) -> Rc<Self> {
+        let name = node.facts().name.clone();
+        node.events().normal(&Subject::node(&name), "Starting", "Starting coracle.".into());
+        let (uid, ledger, unregistered, ledger_changed, ledger_reviewed, unpublished) = Default::default();
+        Rc::new(Self {
+            node,
+            name,
+            api,
+            is_embedded,
+            uid,
+            unregistered,
+            ledger,
+            ledger_changed,
+            ledger_reviewed,
+            unpublished,
+        })
+    }
+
+    fn serve(self: &Rc<Self>, source: Source, settings: Settings, subnets: Sender<Report>) -> Vec<Task> {
+        let node = self.node.clone();
+        vec![
+            spawn(registration::run(self.clone(), settings, subnets)),
+            spawn(source::run(self.clone(), source)),
+            spawn(publisher::run(self.clone())),
+            spawn(events::run(self.clone())),
+            spawn(async move { node.objects().follow_services().await }),
+        ]
+    }
+
     async fn registered(&self) {
         self.unregistered.rung().await;
     }
@@ -79,35 +113,28 @@ impl Cluster {
 /// Returns at once, without touching the network.
 pub fn start(node: Rc<Node>, credentials: Credentials, source: Source, mut settings: Settings) -> Vec<Task> {
     let remote: Remote = credentials.remote();
-    let name = node.facts().name.clone();
-    node.events().normal(&Subject::node(&name), "Starting", "Starting coracle.".into());
     let subnet = Subnet::restore(&node, settings.fallback_pod_cidr);
-    let cluster = Rc::new(Cluster {
-        node,
-        name,
-        api: Rc::new(remote.clone()),
-        uid: RefCell::default(),
-        unregistered: Bell::default(),
-        ledger: RefCell::default(),
-        ledger_changed: Bell::default(),
-        ledger_reviewed: Bell::default(),
-    });
+    let cluster = Cluster::new(node, Rc::new(remote.clone()), false);
     let (reports, subnet_task) = subnet.follow(cluster.node.clone());
     let member = async move {
         credentials.obtain().await;
-        let node = cluster.node.clone();
         let _serving = settings.serving.take().map(|own| spawn(serving::run(cluster.clone(), remote.clone(), own)));
-        let _tasks = [
-            spawn(registration::run(cluster.clone(), settings, reports)),
-            spawn(lease::run(cluster.clone(), remote.reserved())),
-            spawn(source::run(cluster.clone(), source)),
-            spawn(publisher::run(cluster.clone())),
-            spawn(events::run(cluster)),
-            spawn(async move { node.objects().follow_services().await }),
-        ];
+        let _lease = spawn(lease::run(cluster.clone(), remote.reserved()));
+        let _tasks = cluster.serve(source, settings, reports);
         credentials.maintain().await;
     };
     vec![subnet_task, spawn(member)]
+}
+
+/// The same for the node's own store, which needs no credential, lease or subnet. Returns once the store has the
+/// status of the pods that were running, so that no controller takes them for unready.
+pub async fn start_embedded(node: Rc<Node>, store: Rc<dyn Api>, source: Source) -> Vec<Task> {
+    let cluster = Cluster::new(node, store, true);
+    // A full disk may keep the Node out of the store, and pods must not wait for it.
+    cluster.unregistered.close();
+    let tasks = cluster.serve(source, Settings::default(), async_channel::bounded(1).0);
+    cluster.unpublished.rung().await;
+    tasks
 }
 
 /// Sleeps until a deadline, or for ever if there is none.

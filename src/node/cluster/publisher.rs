@@ -7,7 +7,7 @@ use smol::future::FutureExt;
 
 use super::ledger::{Action, Local, Write};
 use super::{Cluster, mirror, sleep_until};
-use crate::api::{Failure, PODS, Reply};
+use crate::api::{Failure, PODS, Reply, create_with_namespace};
 use crate::model::Object;
 use crate::sys::clock::Uptime;
 use crate::sys::task::{Task, spawn};
@@ -21,6 +21,9 @@ pub async fn run(cluster: Rc<Cluster>) {
             cluster.ledger.borrow_mut().review(&local, Uptime::now())
         };
         cluster.ledger_reviewed.ring();
+        if cluster.ledger.borrow().is_caught_up() {
+            cluster.unpublished.close();
+        }
         under_way.retain(|task| !task.is_finished());
         for write in writes {
             let cluster = cluster.clone();
@@ -48,7 +51,11 @@ async fn send(cluster: &Cluster, Write { at, uid, action, .. }: &Write) -> Reply
         }
         Action::Mirror(pod) => {
             let owner = cluster.owner().ok_or_else(|| Failure::new(0, "the Node has been deleted"))?;
-            cluster.api.create(&PODS.within(&at.namespace), &mirror::of(pod, owner)).await.map(Some)
+            let (pods, mirror) = (PODS.within(&at.namespace), mirror::of(pod, owner));
+            if cluster.is_embedded {
+                return create_with_namespace(&*cluster.api, &pods, &mirror).await.map(Some);
+            }
+            cluster.api.create(&pods, &mirror).await.map(Some)
         }
     }
 }

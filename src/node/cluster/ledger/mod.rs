@@ -224,6 +224,11 @@ impl Ledger {
         self.slots.values().any(|slot| slot.writing)
     }
 
+    /// Whether the last review found nothing to write.
+    pub fn is_caught_up(&self) -> bool {
+        self.listed && !self.is_writing()
+    }
+
     pub fn is_holding(&self) -> bool {
         self.holding
     }
