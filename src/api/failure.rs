@@ -79,6 +79,11 @@ impl Failure {
         status.into()
     }
 
+    /// For a call whose purpose is met if the object has gone.
+    pub fn unless_missing(self) -> Reply<()> {
+        if self.code == Self::NOT_FOUND { Ok(()) } else { Err(self) }
+    }
+
     /// The server understood the request and will not grant it, so the same again is of no use for now.
     pub fn is_refusal(&self) -> bool {
         (400..500).contains(&self.code) && !matches!(self.code, Self::UNAUTHORIZED | 408 | Self::TOO_MANY_REQUESTS)

@@ -25,6 +25,27 @@ enum State {
     Watching { version: String, watch: Watch, since: Uptime },
 }
 
+/// Every page of one list.
+pub async fn list_all(api: &dyn Api, at: &Address, selector: &Selector) -> Reply<Vec<Object>> {
+    Ok(list(api, at, selector, MAX_LIST_BYTES).await?.0)
+}
+
+async fn list(api: &dyn Api, at: &Address, selector: &Selector, max_bytes: usize) -> Reply<(Vec<Object>, String)> {
+    let (mut objects, mut next, mut bytes) = (Vec::new(), String::new(), 0);
+    for _ in 0..MAX_PAGES {
+        let mut page = api.list(at, selector, &next).await?;
+        bytes += page.items.iter().map(|object| object.json().len()).sum::<usize>();
+        objects.append(&mut page.items);
+        if bytes > max_bytes {
+            break;
+        } else if page.next.is_empty() {
+            return Ok((objects, page.version));
+        }
+        next = page.next;
+    }
+    Err(Failure::new(0, format!("the list exceeds the limit of {max_bytes} bytes or {MAX_PAGES} pages")))
+}
+
 pub struct Feed {
     api: Rc<dyn Api>,
     at: Address,
@@ -72,7 +93,7 @@ impl Feed {
     async fn step(&mut self) -> Reply<Option<Update>> {
         match &mut self.state {
             State::Unlisted => {
-                let (objects, version) = self.list().await?;
+                let (objects, version) = list(&*self.api, &self.at, &self.selector, self.max_bytes).await?;
                 self.state = State::Current { version };
                 return Ok(Some(Update::Listed(objects)));
             }
@@ -102,22 +123,6 @@ impl Feed {
             }
         }
         Ok(None)
-    }
-
-    async fn list(&self) -> Reply<(Vec<Object>, String)> {
-        let (mut objects, mut next, mut bytes) = (Vec::new(), String::new(), 0);
-        for _ in 0..MAX_PAGES {
-            let mut page = self.api.list(&self.at, &self.selector, &next).await?;
-            bytes += page.items.iter().map(|object| object.json().len()).sum::<usize>();
-            objects.append(&mut page.items);
-            if bytes > self.max_bytes {
-                break;
-            } else if page.next.is_empty() {
-                return Ok((objects, page.version));
-            }
-            next = page.next;
-        }
-        Err(Failure::new(0, format!("the list exceeds the limit of {} bytes or {MAX_PAGES} pages", self.max_bytes)))
     }
 
     fn fall_back(&mut self, failure: Failure) {

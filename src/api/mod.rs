@@ -16,7 +16,7 @@ pub mod x509;
 
 pub use address::*;
 pub use failure::{Failure, Reply};
-pub use feed::{Feed, Update};
+pub use feed::{Feed, Update, list_all};
 pub use namespace::create_with_namespace;
 pub use remote::Remote;
 pub use retry::{Retry, jitter};

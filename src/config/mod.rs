@@ -1,5 +1,6 @@
 //! Where pods come from: named sources send changes, and one consumer gets them merged and in order.
 
+pub mod apply;
 pub mod folder;
 mod last_good;
 mod merge;

@@ -1,10 +1,12 @@
-//! Turns a manifest's text into static pods and the ConfigMaps and Secrets that go with them. No I/O.
+//! Turns a manifest's text into static pods and the other objects that go with them. No I/O.
 
 use std::sync::Arc;
 
 use serde_json::{Value, json};
 
+use super::apply;
 use super::merge::LOCAL_ANNOTATIONS;
+use crate::api::{NAMESPACES, VOLUMES};
 use crate::manifest::{self, Document, Manifest, Problem};
 use crate::model::{CONFIG_HASH, FieldError, Object, Pod, VolumeSource, defaults, validate};
 use crate::sys::sha256_hex;
@@ -14,6 +16,7 @@ pub const REPEATED_KEY: &str = "RepeatedKey";
 /// An event quotes this many of a manifest's problems.
 const QUOTED_PROBLEMS: usize = 3;
 
+#[derive(Default)]
 pub struct Origin<'a> {
     /// How messages name it.
     pub shown: &'a str,
@@ -22,12 +25,15 @@ pub struct Origin<'a> {
     pub node_name: &'a str,
     /// A file on this machine is trusted with more than a URL is.
     pub is_file: bool,
+    /// Whether there is a store for kinds other than Pods, ConfigMaps and Secrets.
+    pub has_store: bool,
+    /// The text was good once, perhaps to a version that passed over those kinds. The store alone judges them then.
+    pub is_record: bool,
 }
 
 #[derive(Clone, Debug)]
 pub enum Item {
     Pod(Arc<Pod>),
-    /// A ConfigMap or a Secret.
     Object(Arc<Object>),
 }
 
@@ -60,7 +66,10 @@ pub fn read(origin: &Origin, bytes: &[u8]) -> Result<Contents, String> {
         let item = match (document.value["apiVersion"].as_str(), kind) {
             (Some("v1"), "Pod") => static_pod(&document, origin),
             _ if !origin.is_file => Err(error("kind", &format!("a manifest URL may serve only Pods, not {kind}"))),
-            (Some("v1"), "ConfigMap" | "Secret") => data_object(&document),
+            (Some("v1"), "ConfigMap" | "Secret") => other_object(&document, origin),
+            (Some(version), _) if origin.has_store && apply::resource(version, kind).is_some() => {
+                other_object(&document, origin)
+            }
             _ => {
                 if !contents.other_kinds.iter().any(|known| known == kind) {
                     contents.other_kinds.push(kind.into());
@@ -105,7 +114,11 @@ fn as_created(document: &Document) -> Result<Value, Vec<FieldError>> {
     if is_blank(&value["metadata"]["namespace"]) {
         value["metadata"]["namespace"] = "default".into();
     }
+    let has_no_namespace = value["kind"] == NAMESPACES.kind || value["kind"] == VOLUMES.kind;
     if let Some(metadata) = value["metadata"].as_object_mut() {
+        if has_no_namespace {
+            metadata.remove("namespace");
+        }
         metadata.remove("deletionTimestamp");
         metadata.remove("deletionGracePeriodSeconds");
     }
@@ -118,9 +131,19 @@ fn complete(value: &mut Value) -> Result<(), Vec<FieldError>> {
     if errors.is_empty() { Ok(()) } else { Err(errors) }
 }
 
-fn data_object(document: &Document) -> Result<Item, Vec<FieldError>> {
+fn other_object(document: &Document, origin: &Origin) -> Result<Item, Vec<FieldError>> {
     let mut value = as_created(document)?;
-    complete(&mut value)?;
+    // What a manifest that was saved from an API server says of that copy.
+    if let Some(metadata) = value["metadata"].as_object_mut() {
+        metadata.retain(|field, _| !["uid", "resourceVersion", "creationTimestamp", "generation"].contains(&&**field));
+    }
+    apply::mark(&mut value);
+    // Pods read data objects from here. The others go to the store without defaults, to tell what they leave open.
+    if value["kind"] == "ConfigMap" || value["kind"] == "Secret" {
+        complete(&mut value)?;
+    } else if !origin.is_record {
+        complete(&mut value.clone())?;
+    }
     let object = Object::from_value(&value).map_err(|cause| error("metadata", &cause.to_string()))?;
     Ok(Item::Object(Arc::new(object)))
 }
@@ -151,7 +174,7 @@ fn static_pod(document: &Document, origin: &Origin) -> Result<Item, Vec<FieldErr
     value["status"] = json!({"phase": "Pending"});
     complete(&mut value)?;
     let pod = Pod::from_value(&value).map_err(|cause| error("spec", &cause.to_string()))?;
-    let errors = forbidden(&pod, origin.is_file);
+    let errors = forbidden(&pod, origin);
     if errors.is_empty() { Ok(Item::Pod(Arc::new(pod))) } else { Err(errors) }
 }
 
@@ -164,7 +187,7 @@ fn hash(manifest: &Value, origin: &Origin) -> String {
 }
 
 /// What needs an API server and, for a pod from a URL, what would reach this machine's files or Secrets unasked.
-fn forbidden(pod: &Pod, is_file: bool) -> Vec<FieldError> {
+fn forbidden(pod: &Pod, &Origin { is_file, has_store, .. }: &Origin) -> Vec<FieldError> {
     const API: &str = "a static pod may not refer to API objects";
     const DATA: &str = "a pod from a URL may not refer to ConfigMaps or Secrets";
     const HOST: &str = "`image: host` is only for pods in the manifest folder";
@@ -181,7 +204,7 @@ fn forbidden(pod: &Pod, is_file: bool) -> Vec<FieldError> {
     for (at, volume) in spec.volumes.iter().enumerate() {
         let (api, data) = match &volume.source {
             VolumeSource::ConfigMap(_) | VolumeSource::Secret(_) => (false, true),
-            VolumeSource::PersistentVolumeClaim(_) => (true, false),
+            VolumeSource::PersistentVolumeClaim(_) => (!has_store, false),
             VolumeSource::Other(kind) => (["csi", "ephemeral", "glusterfs", "azureFile"].contains(&&**kind), false),
             VolumeSource::Projected(volume) => (
                 volume.sources.iter().any(|source| {
@@ -215,8 +238,15 @@ mod tests {
     use super::*;
     use crate::config::testing::manifest;
 
-    const FILE: Origin = Origin { shown: "web.yaml", location: b"/m/web.yaml", node_name: "Edge1", is_file: true };
-    const URL: Origin = Origin { shown: "url", location: b"http://h/pods", node_name: "Edge1", is_file: false };
+    const FILE: Origin = Origin {
+        shown: "web.yaml",
+        location: b"/m/web.yaml",
+        node_name: "Edge1",
+        is_file: true,
+        has_store: false,
+        is_record: false,
+    };
+    const URL: Origin = Origin { shown: "url", location: b"http://h/pods", is_file: false, ..FILE };
 
     fn pod(origin: &Origin, text: &str) -> Arc<Pod> {
         match &read(origin, text.as_bytes()).unwrap().items[..] {

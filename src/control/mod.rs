@@ -3,8 +3,10 @@
 //! They know the `Api` and nothing of the node, so the same code runs embedded and against a cluster.
 
 mod cache;
+pub mod claims;
 pub mod placement;
 mod queue;
+pub mod scheduler;
 
 use std::rc::Rc;
 

@@ -33,21 +33,27 @@ impl Misfit {
             Self::Taint => "TaintToleration".into(),
         }
     }
+
+    /// As kube-scheduler words it, after the number of nodes.
+    pub fn to_scheduler(&self) -> String {
+        match self {
+            Self::OutOf { resource, .. } if resource == PODS => "Too many pods".into(),
+            Self::OutOf { resource, .. } => format!("Insufficient {resource}"),
+            Self::NodeAffinity => "node(s) didn't match Pod's node affinity/selector".into(),
+            Self::NodeName => "node(s) didn't match the requested node name".into(),
+            Self::NodePorts => "node(s) didn't have free ports for the requested pod ports".into(),
+            Self::Taint => "node(s) had taints that the pod didn't tolerate".into(),
+        }
+    }
 }
 
 impl fmt::Display for Misfit {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let why = match self {
-            Self::OutOf { resource, requested, used, capacity } => {
-                let figures = format!("requested: {requested}, used: {used}, capacity: {capacity}");
-                return write!(out, "Node didn't have enough resource: {resource}, {figures}");
-            }
-            Self::NodeAffinity => "didn't match Pod's node affinity/selector",
-            Self::NodeName => "didn't match the requested node name",
-            Self::NodePorts => "didn't have free ports for the requested pod ports",
-            Self::Taint => "had taints that the pod didn't tolerate",
+        let Self::OutOf { resource, requested, used, capacity } = self else {
+            return write!(out, "Predicate {} failed: {}", self.reason(), self.to_scheduler());
         };
-        write!(out, "Predicate {} failed: node(s) {why}", self.reason())
+        let figures = format!("requested: {requested}, used: {used}, capacity: {capacity}");
+        write!(out, "Node didn't have enough resource: {resource}, {figures}")
     }
 }
 

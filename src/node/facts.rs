@@ -19,6 +19,8 @@ pub struct Facts {
     pub allocatable: Amounts,
     /// In a cluster, `None` until the Node object has been read. Pods that need an address wait for it.
     pub pod_cidr: Option<Cidr>,
+    /// Its API is its own, so whoever writes there is the machine's administrator.
+    pub is_standalone: bool,
     pub settings: PodSettings,
 }
 

@@ -14,6 +14,7 @@ mod prepare;
 mod probe;
 mod pull;
 mod seats;
+pub mod standalone;
 pub mod stats;
 mod supervisor;
 pub mod support;

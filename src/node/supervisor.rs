@@ -136,15 +136,15 @@ impl Supervisor {
         }
     }
 
-    /// Tells every pod when the node's facts or the folder's objects change.
+    /// Tells every pod when the node's facts or the announced objects change.
     async fn relay_changes(&self) {
         let node = &self.seats.node;
-        let (changes, folder) = (node.changes(), node.objects().folder_changes());
+        let (changes, objects) = (node.changes(), node.objects().changes());
         let mut known: Rc<Facts> = node.facts();
         loop {
-            let from_folder = async { folder.recv().await.is_ok() || pending().await };
+            let from_objects = async { objects.recv().await.is_ok() || pending().await };
             let from_node = async { changes.recv().await.is_err() };
-            if from_folder.or(from_node).await || !Rc::ptr_eq(&known, &node.facts()) {
+            if from_objects.or(from_node).await || !Rc::ptr_eq(&known, &node.facts()) {
                 known = node.facts();
                 for seat in self.seats.all() {
                     seat.stirred.set(true);

@@ -9,6 +9,7 @@ use smol::stream::StreamExt;
 
 use super::{Options, facts, folder, listen_for, lock, services};
 use crate::api::events::Recorder;
+use crate::config::apply::Applier;
 use crate::config::url::Url;
 use crate::config::{self, Config, Mode, Source};
 use crate::node::objects::Objects;
@@ -59,14 +60,14 @@ impl Setup {
     }
 
     /// Adopts the running pods, and starts the local socket and the sources of static pods.
-    pub async fn start(self, objects: Objects) -> Result<Agent> {
+    pub async fn start(self, objects: Objects, applier: Option<Applier>) -> Result<Agent> {
         let Self { options, home, facts, events, url, signals } = self;
         let node = home.start(services(&options)?, objects, events, facts).await?;
         let supervisor = Supervisor::open(node.clone(), false).await?;
         let (stop, stop_requests) = async_channel::bounded(1);
         let mut tasks = vec![server::local::serve(node.clone(), stop)?];
         let config = Config::new(Mode::Incremental, node.events().clone());
-        let (folder, name) = (folder(&options, &node), &node.facts().name);
+        let (folder, name) = (folder(&options, &node, applier), &node.facts().name);
         log::info!("coracle {VERSION} runs node {name} with the manifests in {}", folder.path.display());
         // No task has a turn before this returns, so every source is registered before any starts.
         tasks.push(spawn(config::folder::run(folder, node.dirs().clone(), config.source("file"))));

@@ -13,6 +13,7 @@ use async_signal::{Signal, Signals};
 
 use super::flags::Flags;
 use super::join;
+use crate::config::apply::Applier;
 use crate::config::folder::Folder;
 use crate::image::RegistrySettings;
 use crate::model::validate::names;
@@ -49,7 +50,7 @@ async fn serve(options: Options) -> Result<()> {
     setup.options.cluster.fallback_pod_cidr = subnet;
     let mut agent = match join::connect(&setup.options.cluster, &setup.home.dirs, &setup.facts.name)? {
         Some(link) => {
-            let mut agent = setup.start(Objects::new(Some(link.api()))).await?;
+            let mut agent = setup.start(Objects::new(Some(link.api())), None).await?;
             agent.tasks.extend(link.start(agent.node.clone(), agent.api_source.clone())?);
             agent
         }
@@ -106,11 +107,15 @@ fn services(options: &Options) -> Result<Services> {
     })
 }
 
-fn folder(options: &Options, node: &Node) -> Folder {
+fn folder(options: &Options, node: &Node, applier: Option<Applier>) -> Folder {
     let objects = node.objects().clone();
     Folder {
         path: options.manifests.clone().unwrap_or_else(|| DEFAULT_MANIFESTS.into()),
         node_name: node.facts().name.clone(),
-        on_objects: Box::new(move |found| objects.set_folder(found)),
+        has_store: applier.is_some(),
+        on_objects: Box::new(move |found| {
+            applier.iter().for_each(|applier| applier.set(found.clone()));
+            objects.set_folder(found);
+        }),
     }
 }

@@ -76,7 +76,7 @@ async fn run_pods(options: &Options, home: &Home, mut signals: Signals) -> Resul
     let node = home.start(services(options)?, Objects::new(None), Recorder::new(&facts.name), facts).await?;
     let supervisor = Supervisor::open(node.clone(), true).await?;
     let config = Config::new(Mode::Incremental, node.events().clone());
-    let folder = folder(options, &node);
+    let folder = folder(options, &node, None);
     let path = folder.path.clone();
     if !config::folder::once(folder, config.source("file")).await {
         return Err(Error::new(format!("no pod was started, because of the faults above in {}", path.display())));

@@ -2,6 +2,7 @@
 
 use std::fmt::Display;
 use std::net::IpAddr;
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::str::FromStr;
 
@@ -13,6 +14,7 @@ use crate::model::{Quantity, StringMap};
 use crate::net::Cidr;
 use crate::node::{Amounts, PodSettings};
 use crate::sys::{Context, Error, Result, files};
+use crate::{server, store};
 
 pub const HELP: &str = "\
 Runs the node: static pods from a folder or a URL and, with --kubeconfig, the pods of a cluster.
@@ -37,6 +39,10 @@ Node:
       --max-pods N                  [110]
       --system-reserved R=Q,...     cpu, memory or ephemeral-storage that pods may not request
       --kube-reserved R=Q,...       Added to --system-reserved
+Standalone:
+      --api-listen IP[:PORT]|off    Where the API for kubectl listens [127.0.0.1:6443]
+      --service-cidr CIDR           Addresses of Services [10.96.0.0/16]
+      --service-node-port-range A-B [30000-32767]
 Cluster:
       --kubeconfig FILE             Be a node of this cluster
       --bootstrap-kubeconfig FILE   Ask for a certificate with these credentials
@@ -88,6 +94,8 @@ pub struct Options {
     pub registries: Option<PathBuf>,
     pub pods: PodSettings,
     pub cluster: ClusterFlags,
+    pub store: store::Settings,
+    pub api: server::api::Settings,
 }
 
 impl Options {
@@ -131,6 +139,9 @@ impl Options {
             "max-pods" => self.max_pods = Some(parse(text)?),
             "system-reserved" => self.reserved[0] = reserved(text)?,
             "kube-reserved" => self.reserved[1] = reserved(text)?,
+            "api-listen" => self.api.read_flag(text)?,
+            "service-cidr" => self.store.service_cidr = parse(text)?,
+            "service-node-port-range" => self.store.node_ports = port_range(text)?,
             "kubeconfig" => self.cluster.kubeconfig = path(),
             "bootstrap-kubeconfig" => self.cluster.bootstrap_kubeconfig = path(),
             "register-with-taints" => self.cluster.taints = join::parse_taints(text)?,
@@ -174,6 +185,12 @@ fn items(text: &str) -> impl Iterator<Item = &str> {
 fn pair(text: &str) -> Result<(String, String)> {
     let (key, value) = text.split_once('=').ok_or_else(|| Error::new("expected KEY=VALUE"))?;
     Ok((key.trim().to_owned(), value.trim().to_owned()))
+}
+
+fn port_range(text: &str) -> Result<RangeInclusive<u16>> {
+    let ends = text.split_once('-').and_then(|(first, last)| Some(first.parse().ok()?..=last.parse().ok()?));
+    let ports = ends.filter(|ports| !ports.is_empty() && !ports.contains(&0));
+    ports.ok_or_else(|| Error::new("expected FIRST-LAST, such as 30000-32767"))
 }
 
 fn quantity(text: &str) -> Result<Quantity> {

@@ -6,7 +6,7 @@ use crate::node::objects::Objects;
 use crate::sys::Result;
 
 pub async fn start(setup: Setup) -> Result<Agent> {
-    let agent = setup.start(Objects::new(None)).await?;
+    let agent = setup.start(Objects::new(None), None).await?;
     agent.api_source.send(Op::Set, Vec::new()).await;
     Ok(agent)
 }

@@ -7,6 +7,7 @@ mod tests;
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 
 use smol::future::FutureExt;
@@ -36,8 +37,10 @@ pub struct Folder {
     /// A folder or a single file. It need not exist yet.
     pub path: PathBuf,
     pub node_name: String,
-    /// Gets all of the folder's ConfigMaps and Secrets when they change, before the pods that came with them are sent.
-    pub on_objects: Box<dyn Fn(Vec<Object>)>,
+    /// Whether there is a store for kinds other than Pods, ConfigMaps and Secrets.
+    pub has_store: bool,
+    /// Gets all of the folder's objects but Pods when they change, before the pods that came with them are sent.
+    pub on_objects: Box<dyn Fn(Rc<[Object]>)>,
 }
 
 struct Warning {
@@ -74,7 +77,7 @@ impl Warning {
 pub async fn run(folder: Folder, dirs: Dirs, source: Source) {
     let inotify = Inotify::new().map(Arc::new);
     let watches = inotify.clone().ok().map(Watches::new);
-    let scanner = Scanner::new(&folder.path, &folder.node_name, Some(LastGood::new(&dirs, source.name)), watches);
+    let scanner = Scanner::new(&folder, Some(LastGood::new(&dirs, source.name)), watches);
     let mut reader = Reader::new(folder, scanner, source);
     let mut inotify = inotify.inspect_err(|error| reader.warn(Warning::slow(error))).ok();
     let mut touched = Vec::new();
@@ -94,7 +97,7 @@ pub async fn run(folder: Folder, dirs: Dirs, source: Source) {
 
 /// Reads the folder one time, with no last good versions. False if anything was wrong, which events then tell.
 pub async fn once(folder: Folder, source: Source) -> bool {
-    let scanner = Scanner::new(&folder.path, &folder.node_name, None, None);
+    let scanner = Scanner::new(&folder, None, None);
     let mut reader = Reader::new(folder, scanner, source);
     reader.read(Vec::new()).await;
     let busy = std::mem::take(&mut lock(&reader.scanner).busy);

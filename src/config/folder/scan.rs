@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::ledger::{Decision, GRACE, Ledger};
-use super::{MAX_FILES, Warning};
+use super::{Folder, MAX_FILES, Warning};
 use crate::config::FAILED_VALIDATION;
 use crate::config::last_good::LastGood;
 use crate::config::static_pod::{self, Origin};
@@ -48,6 +48,7 @@ impl Stamp {
 pub struct Scanner {
     root: PathBuf,
     node_name: String,
+    has_store: bool,
     /// `None` for a single reading, which neither uses nor changes the node's records.
     records: Option<LastGood>,
     watches: Option<Watches>,
@@ -63,11 +64,24 @@ pub struct Scanner {
 }
 
 impl Scanner {
-    pub fn new(root: &Path, node_name: &str, records: Option<LastGood>, watches: Option<Watches>) -> Self {
-        let root = std::path::absolute(root).unwrap_or_else(|_| root.into()).components().collect();
+    pub fn new(folder: &Folder, records: Option<LastGood>, watches: Option<Watches>) -> Self {
+        let root = std::path::absolute(&folder.path).unwrap_or_else(|_| folder.path.clone()).components().collect();
         let (ledger, warnings, folder_fault, watch_fault, busy) = Default::default();
-        let (node_name, started, retry) = (node_name.into(), false, FIRST_RETRY);
-        Self { root, node_name, records, watches, ledger, started, retry, warnings, folder_fault, watch_fault, busy }
+        let (node_name, has_store, started, retry) = (folder.node_name.clone(), folder.has_store, false, FIRST_RETRY);
+        Self {
+            root,
+            node_name,
+            has_store,
+            records,
+            watches,
+            ledger,
+            started,
+            retry,
+            warnings,
+            folder_fault,
+            watch_fault,
+            busy,
+        }
     }
 
     /// `touched` names the entries that events have told of, with an empty name for any.
@@ -126,7 +140,7 @@ impl Scanner {
             }
             let at = self.ledger.place(path.into(), None);
             // A record that this version cannot read is kept until its file is mended or removed.
-            if self.take_in(at, text).is_ok() {
+            if self.take_in(at, text, true).is_ok() {
                 self.ledger.files[at].version.digest = sha256_hex(text);
             }
             true
@@ -170,7 +184,7 @@ impl Scanner {
         let keeps = self.ledger.files.iter().any(|file| !file.entries.is_empty());
         let not_made_yet = !keeps && self.records.is_some() && error.errno() == Some(rustix::io::Errno::NOENT);
         if self.folder_fault != fault && !not_made_yet {
-            let kept = if keeps { ". Its pods, ConfigMaps and Secrets stay until it can be read again" } else { "" };
+            let kept = if keeps { ". Its pods and other objects stay until it can be read again" } else { "" };
             let message = format!("cannot read {}: {error}{kept}", self.root.display());
             self.warnings.push(Warning::about(&[], UNREADABLE, message));
         }
@@ -222,7 +236,7 @@ impl Scanner {
         let outcome = match text {
             Ok(text) if text.trim_ascii().is_empty() && !has_good_version => return,
             Ok(text) if text.trim_ascii().is_empty() => Err(format!("{} is empty", path.display())),
-            text => text.and_then(|text| self.take_in(at, &text).map(|()| text)),
+            text => text.and_then(|text| self.take_in(at, &text, false).map(|()| text)),
         };
         let entries = &self.ledger.files[at].entries;
         match outcome {
@@ -239,15 +253,21 @@ impl Scanner {
         }
     }
 
-    fn take_in(&mut self, at: usize, text: &[u8]) -> Result<(), String> {
+    fn take_in(&mut self, at: usize, text: &[u8], is_record: bool) -> Result<(), String> {
         let path = &self.ledger.files[at].path;
         // The pods of a single reading get keys of their own, so they never take or erase a lasting pod's data.
         let mark: &[u8] = if self.records.is_some() { b"" } else { b"once:" };
         let (shown, location) = (&path.to_string_lossy(), &[mark, path.as_os_str().as_bytes()].concat());
-        let contents = static_pod::read(&Origin { shown, location, node_name: &self.node_name, is_file: true }, text)?;
+        let (node_name, has_store) = (&self.node_name, self.has_store);
+        let contents =
+            static_pod::read(&Origin { shown, location, node_name, is_file: true, has_store, is_record }, text)?;
         if !contents.other_kinds.is_empty() {
             let kinds = contents.other_kinds.join(", ");
-            let message = format!("{shown}: skipped {kinds}. Only v1 Pods, ConfigMaps and Secrets are applied");
+            let why = match self.has_store {
+                true => "A standalone node does not apply such objects",
+                false => "Only v1 Pods, ConfigMaps and Secrets are applied",
+            };
+            let message = format!("{shown}: skipped {kinds}. {why}");
             self.warnings.push(Warning::about(&[], UNSUPPORTED_KIND, message));
         }
         self.ledger.set_items(at, contents.items);

@@ -68,10 +68,13 @@ impl Rig {
         self.events = Recorder::new("Edge1");
         self.config = Config::new(Mode::Incremental, self.events.clone());
         let calls = self.objects.clone();
-        let on_objects = Box::new(move |objects: Vec<Object>| {
+        let on_objects = Box::new(move |objects: Rc<[Object]>| {
             calls.borrow_mut().push(objects.iter().map(|object| &*object.metadata.name).collect());
         });
-        (Folder { path: self.at(self.path), node_name: "Edge1".into(), on_objects }, self.config.source("file"))
+        (
+            Folder { path: self.at(self.path), node_name: "Edge1".into(), has_store: false, on_objects },
+            self.config.source("file"),
+        )
     }
 
     /// As after a reboot. Gives the first messages.
@@ -384,7 +387,8 @@ fn an_unchanged_folder_is_not_opened_and_its_surroundings_wake_nobody() {
     let rig = Rig::new("m");
     rig.write("m/web.yaml", &manifest("web", "one"));
     let (inotify, spy) = (Arc::new(Inotify::new().unwrap()), Inotify::new().unwrap());
-    let mut scanner = Scanner::new(&rig.at("m"), "n", None, Some(Watches::new(inotify.clone())));
+    let folder = Folder { path: rig.at("m"), node_name: "n".into(), has_store: false, on_objects: Box::new(drop) };
+    let mut scanner = Scanner::new(&folder, None, Some(Watches::new(inotify.clone())));
     while scanner.scan(&[], Uptime::now()).again.is_some() {}
     spy.watch(Path::new(&rig.at("m/web.yaml")), crate::sys::inotify::WatchFlags::OPEN).unwrap();
     rig.write("beside", "x");

@@ -83,7 +83,7 @@ impl Url {
     /// With the text of an event, if keys are repeated.
     fn pods(&self, text: &[u8]) -> Result<(Vec<Arc<Pod>>, Option<String>), String> {
         let origin =
-            Origin { shown: &self.shown, location: &self.location(), node_name: &self.node_name, is_file: false };
+            Origin { shown: &self.shown, location: &self.location(), node_name: &self.node_name, ..Origin::default() };
         let contents = static_pod::read(&origin, text)?;
         let pods =
             contents.items.into_iter().filter_map(|item| if let Item::Pod(pod) = item { Some(pod) } else { None });

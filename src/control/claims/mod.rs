@@ -105,7 +105,11 @@ impl Claims {
     }
 
     async fn list(&self, resource: &'static Resource) -> Reply<Vec<Value>> {
-        Ok(list_all(&*self.context.api, &resource.all(), &Selector::default()).await?.iter().map(Object::to_value).collect())
+        Ok(list_all(&*self.context.api, &resource.all(), &Selector::default())
+            .await?
+            .iter()
+            .map(Object::to_value)
+            .collect())
     }
 
     /// `names` has a claim's `namespace` and `name`. The store has checked that both are DNS names.
@@ -168,7 +172,8 @@ impl Claims {
         volume["metadata"]["name"] = plan::own_volume_name(claim).into();
         volume["metadata"]["annotations"][plan::PROVISIONED_BY] = plan::PROVISIONER.into();
         let spec = &mut volume["spec"];
-        (spec["accessModes"], spec["capacity"]) = (asked["accessModes"].clone(), asked["resources"]["requests"].clone());
+        (spec["accessModes"], spec["capacity"]) =
+            (asked["accessModes"].clone(), asked["resources"]["requests"].clone());
         (spec["claimRef"], spec["persistentVolumeReclaimPolicy"]) = (reference(claim), "Delete".into());
         (spec["local"]["path"], spec["nodeAffinity"]) = (folder.as_str().into(), ANYWHERE.parse().unwrap_or_default());
         let message = format!("The claim's data is in {folder}, whose size is not limited");

@@ -25,7 +25,9 @@ pub enum Step {
     Name(String),
     Status(Value),
     /// Let a deleted claim or volume go.
-    Release { erase: bool },
+    Release {
+        erase: bool,
+    },
     Delete,
 }
 
@@ -80,7 +82,9 @@ pub fn for_claim(claim: &Value, volumes: &[Value], standing: &Standing) -> Step 
         }
         let is_kept = |volume: &Value| !is_own(volume) || volume["spec"]["persistentVolumeReclaimPolicy"] == "Retain";
         let is_asked = !claim["metadata"]["annotations"][ERASE].is_null();
-        return Step::Release { erase: is_asked && (wanted.is_empty() || wanted == own_name) && !held.is_some_and(is_kept) };
+        return Step::Release {
+            erase: is_asked && (wanted.is_empty() || wanted == own_name) && !held.is_some_and(is_kept),
+        };
     }
     let may_take = |volume: &&Value| wanted.is_empty() || wanted == name(volume);
     if let Some(volume) = volumes.iter().filter(may_take).find(|volume| holds(volume, claim)) {
@@ -95,12 +99,22 @@ pub fn for_claim(claim: &Value, volumes: &[Value], standing: &Standing) -> Step 
         return Step::Status(json!({"phase": "Lost"}));
     }
     // A volume that names this claim comes first, also if it served an earlier claim of the name.
-    let named_in = |volume: &&Value| ["namespace", "name"].iter().all(|part| volume["spec"]["claimRef"][part] == claim["metadata"][part]);
+    let named_in = |volume: &&Value| {
+        ["namespace", "name"].iter().all(|part| volume["spec"]["claimRef"][part] == claim["metadata"][part])
+    };
     let usable = || volumes.iter().filter(may_take).filter(|volume| !is_own(volume) && suits(volume, claim));
     let class = &spec["storageClassName"];
-    let (may_provision, is_free) = (wanted.is_empty() && class != "", |volume: &&Value| volume["spec"]["claimRef"].is_null());
-    let smallest = || usable().filter(is_free).filter(|volume| is_selected(volume, claim)).min_by_key(|volume| size(&volume["spec"]["capacity"]));
-    if let Some(volume) = usable().find(named_in).or_else(|| smallest().filter(|_| !(may_provision && standing.has_data))) {
+    let (may_provision, is_free) =
+        (wanted.is_empty() && class != "", |volume: &&Value| volume["spec"]["claimRef"].is_null());
+    let smallest = || {
+        usable()
+            .filter(is_free)
+            .filter(|volume| is_selected(volume, claim))
+            .min_by_key(|volume| size(&volume["spec"]["capacity"]))
+    };
+    if let Some(volume) =
+        usable().find(named_in).or_else(|| smallest().filter(|_| !(may_provision && standing.has_data)))
+    {
         return Step::Reserve(name(volume).into());
     }
     if !may_provision {
@@ -186,7 +200,11 @@ mod tests {
 
     fn own() -> Value {
         let marks = json!({PROVISIONED_BY: PROVISIONER});
-        volume("pvc-u", "2Gi", &[("metadata annotations", marks), ("spec claimRef uid", "u".into()), ("spec local path", "/f".into())])
+        volume(
+            "pvc-u",
+            "2Gi",
+            &[("metadata annotations", marks), ("spec claimRef uid", "u".into()), ("spec local path", "/f".into())],
+        )
     }
 
     #[test]
@@ -201,7 +219,13 @@ mod tests {
             ("no class", claim(&[]), &[][..], &fresh, Some(Step::Provision)),
             ("the smallest that fits", claim(&[]), &sizes, &fresh, reserves("snug")),
             ("its old folder comes first", claim(&[]), &sizes, &returning, Some(Step::Provision)),
-            ("its old volume too", claim(&[]), &[sizes[2].clone(), volume("old", "9Gi", &earlier)], &fresh, reserves("old")),
+            (
+                "its old volume too",
+                claim(&[]),
+                &[sizes[2].clone(), volume("old", "9Gi", &earlier)],
+                &fresh,
+                reserves("old"),
+            ),
             ("by name", claim(&[("spec volumeName", "large".into())]), &sizes, &fresh, reserves("large")),
             ("too small by name", claim(&[("spec volumeName", "small".into())]), &sizes, &waited, waits()),
             ("an empty class wants a volume", claim(&class("")), &[], &waited, waits()),
@@ -209,7 +233,13 @@ mod tests {
             ("or else a folder", claim(&class("nfs")), &sizes, &waited, Some(Step::Provision)),
             ("unless it is kept by hand", claim(&class("nfs")), &[volume("v", "1Gi", &class("nfs"))], &waited, waits()),
             ("a folder is no disk", claim(&[("spec volumeMode", "Block".into())]), &sizes, &waited, waits()),
-            ("its own volume was lost", claim(&[("spec volumeName", "pvc-u".into())]), &[], &fresh, Some(Step::Provision)),
+            (
+                "its own volume was lost",
+                claim(&[("spec volumeName", "pvc-u".into())]),
+                &[],
+                &fresh,
+                Some(Step::Provision),
+            ),
             ("interrupted", claim(&[]), &[own()], &fresh, Some(Step::Name("pvc-u".into()))),
         ] {
             let step = for_claim(&claim, volumes, standing);

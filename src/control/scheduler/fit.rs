@@ -50,7 +50,9 @@ impl Site {
         let effects = [TaintEffect::NoSchedule, TaintEffect::NoExecute];
         match self.taints.chunks(1).find(|one| placement::tolerates(pod, one, &effects).is_err()) {
             Some([taint]) if taint.key == CORDONED => return Err("node(s) were unschedulable".into()),
-            Some([Taint { key, value, .. }]) => return Err(format!("node(s) had untolerated taint {{{key}: {value}}}")),
+            Some([Taint { key, value, .. }]) => {
+                return Err(format!("node(s) had untolerated taint {{{key}: {value}}}"));
+            }
             _ => {}
         }
         // The node lists only what it has, and has none of the rest.
@@ -68,14 +70,16 @@ impl Site {
     fn has_claims(&self, pod: &Pod) -> Result<(), String> {
         let namespace = &pod.metadata.namespace;
         for name in names_of(pod) {
-            let found = self.claims.iter().find(|one| one.metadata.namespace == *namespace && one.metadata.name == name);
+            let found =
+                self.claims.iter().find(|one| one.metadata.namespace == *namespace && one.metadata.name == name);
             let claim = found.ok_or_else(|| format!("persistentvolumeclaim {name:?} not found"))?;
             if claim.metadata.deletion_timestamp.is_some() {
                 return Err(format!("persistentvolumeclaim {name:?} is being deleted"));
             }
             let claim = claim.to_value();
             let volume = self.volumes.iter().find(|volume| claim["spec"]["volumeName"] == *volume.metadata.name);
-            let volume = volume.filter(|_| is_bound(&claim)).ok_or("pod has unbound immediate PersistentVolumeClaims")?;
+            let volume =
+                volume.filter(|_| is_bound(&claim)).ok_or("pod has unbound immediate PersistentVolumeClaims")?;
             let nodes = Option::<NodeSelector>::read(&volume.to_value()["spec"]["nodeAffinity"]["required"]);
             if nodes.ok().flatten().is_some_and(|nodes| !nodes.matches(&self.name, &self.labels)) {
                 return Err("1 node(s) didn't match PersistentVolume's node affinity".into());
@@ -184,7 +188,8 @@ mod tests {
         let mut site = site(Value::Null);
         site.pods.push(pod("db", json!({"containers": [{"ports": [{"hostPort": 80}]}]})));
         site.pods.push(pod("shy", near("podAntiAffinity", "loud", "host")));
-        let spread = |key| json!({"topologySpreadConstraints": [{"topologyKey": key, "whenUnsatisfiable": "DoNotSchedule"}]});
+        let spread =
+            |key| json!({"topologySpreadConstraints": [{"topologyKey": key, "whenUnsatisfiable": "DoNotSchedule"}]});
         for (app, spec, want) in [
             ("web", json!({}), ""),
             ("web", asking("cpu"), "0/1 nodes are available: 1 Insufficient cpu."),

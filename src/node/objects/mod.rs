@@ -1,4 +1,4 @@
-//! The other objects that a pod needs: from the manifest folder for a static pod, and from the API for the rest.
+//! The other objects that a pod needs: from the API, or for a static pod in a cluster, from the manifest folder.
 
 mod data;
 mod services;
@@ -18,6 +18,7 @@ use smol::Timer;
 use smol::lock::Mutex;
 
 use crate::api::{self, Address, Api, Failure, Reply, Resource};
+use crate::config::apply::mark_of;
 use crate::model::{Object, Pod, Service};
 use crate::sys::clock::{Uptime, timeout};
 use crate::sys::{Context, Error, Result, task};
@@ -39,10 +40,12 @@ pub struct Objects(Rc<Shared>);
 
 struct Shared {
     api: Option<Rc<dyn Api>>,
-    folder: RefCell<Vec<Object>>,
+    /// The API is the node's own store, which serves static pods too.
+    is_standalone: bool,
+    folder: RefCell<Rc<[Object]>>,
     /// Closed once the folder has been read. Until then, an object that is not in `folder` may yet exist.
     folder_unread: (Sender<()>, Receiver<()>),
-    folder_watchers: RefCell<Vec<Sender<()>>>,
+    watchers: RefCell<Vec<Sender<()>>>,
     answers: RefCell<BTreeMap<String, Rc<Mutex<Option<Answer>>>>>,
     last_arrival: Cell<Uptime>,
     services: Services,
@@ -55,30 +58,49 @@ struct Answer {
 
 impl Objects {
     pub fn new(api: Option<Rc<dyn Api>>) -> Self {
+        Self::with(api, false)
+    }
+
+    /// Whoever follows the store must call `announce`.
+    pub fn standalone(store: Rc<dyn Api>) -> Self {
+        Self::with(Some(store), true)
+    }
+
+    fn with(api: Option<Rc<dyn Api>>, is_standalone: bool) -> Self {
         Self(Rc::new(Shared {
             api,
+            is_standalone,
             folder: RefCell::default(),
             folder_unread: async_channel::bounded(1),
-            folder_watchers: RefCell::default(),
+            watchers: RefCell::default(),
             answers: RefCell::default(),
             last_arrival: Cell::default(),
             services: Services::new(),
         }))
     }
 
-    /// Replaces the manifest folder's ConfigMaps and Secrets.
-    pub fn set_folder(&self, objects: Vec<Object>) {
+    /// Replaces the manifest folder's objects.
+    pub fn set_folder(&self, objects: Rc<[Object]>) {
         self.0.folder_unread.0.close();
         if !self.0.folder.borrow().iter().map(Object::json).eq(objects.iter().map(Object::json)) {
             self.0.folder.replace(objects);
-            self.0.folder_watchers.borrow_mut().retain(|watcher| !watcher.try_send(()).is_err_and(|e| e.is_closed()));
+            self.announce();
         }
     }
 
-    /// A coalescing wake-up, for this caller alone, whenever the folder's objects change.
-    pub fn folder_changes(&self) -> Receiver<()> {
+    pub fn announce(&self) {
+        self.0.watchers.borrow_mut().retain(|watcher| !watcher.try_send(()).is_err_and(|e| e.is_closed()));
+    }
+
+    /// Whether `changes` tells of this pod's objects. If not, they must be asked for again from time to time.
+    pub fn announces_for(&self, pod: &Pod) -> bool {
+        self.0.is_standalone || pod.is_static()
+    }
+
+    /// A coalescing wake-up, for this caller alone, whenever objects in the folder or the node's own store change.
+    pub fn changes(&self) -> Receiver<()> {
         let (sender, receiver) = async_channel::bounded(1);
-        let mut watchers = self.0.folder_watchers.borrow_mut();
+        let mut watchers = self.0.watchers.borrow_mut();
         watchers.retain(|watcher| !watcher.is_closed());
         watchers.push(sender);
         receiver
@@ -101,18 +123,12 @@ impl Objects {
 
     async fn data(&self, pod: &Pod, resource: &'static Resource, name: &str) -> Result<Option<Rc<Data>>> {
         let at = resource.named(&pod.metadata.namespace, name);
-        let Ok(api) = self.api_for(pod) else {
-            if timeout(FOLDER_WAIT, self.0.folder_unread.1.recv()).await.is_none() {
-                return Err(Error::new("the manifest folder has not been read yet"));
+        let api = match self.api_for(pod) {
+            Ok(api) if !self.0.is_standalone => api,
+            store => {
+                let found = self.local(store.ok(), &at).await?;
+                return found.as_ref().map(Data::read).transpose().context(|| at.to_string());
             }
-            let folder = self.0.folder.borrow();
-            let found = folder.iter().find(|object| {
-                let namespace = Some(object.metadata.namespace.as_str()).filter(|namespace| !namespace.is_empty());
-                object.kind == resource.kind
-                    && object.metadata.name == name
-                    && namespace.unwrap_or("default") == at.namespace
-            });
-            return found.map(Data::read).transpose().context(|| at.to_string());
         };
         let oldest = self.0.last_arrival.get();
         let slot = self.slot(at.to_string());
@@ -127,6 +143,24 @@ impl Objects {
             Err(failure) => Err(failure.into()),
         };
         slot.insert(Answer { asked, data: data.context(|| format!("cannot fetch {at}")) }).data.clone()
+    }
+
+    /// A manifest that the store has not taken in yet, or cannot for want of room, comes before what it holds.
+    async fn local(&self, store: Option<&dyn Api>, at: &Address) -> Result<Option<Object>> {
+        let is_read = timeout(FOLDER_WAIT, self.0.folder_unread.1.recv()).await.is_some();
+        let stored = match store {
+            Some(store) => store.get(at).await.ok(),
+            None => None,
+        };
+        if !is_read && stored.is_none() {
+            return Err(Error::new("the manifest folder has not been read yet"));
+        }
+        let folder = self.0.folder.borrow().clone();
+        let in_folder = folder.iter().find(|Object { kind, metadata, .. }| {
+            kind == at.resource.kind && metadata.namespace == at.namespace && at.name.as_ref() == Some(&metadata.name)
+        });
+        let is_current = |stored: &Object| in_folder.is_none_or(|manifest| mark_of(manifest) == mark_of(stored));
+        Ok(stored.filter(is_current).or_else(|| in_folder.cloned()))
     }
 
     /// Where those who ask for one object meet. Every slot goes shortly after the first was made.
@@ -196,8 +230,9 @@ impl Objects {
     }
 
     fn api_for(&self, pod: &Pod) -> Result<&dyn Api> {
-        self.0.api.as_deref().filter(|_| !pod.is_static()).ok_or_else(|| {
-            Error::new("a static pod has no access to the API").remedy("Remove the reference from its manifest.")
+        self.0.api.as_deref().filter(|_| self.0.is_standalone || !pod.is_static()).ok_or_else(|| {
+            Error::new("a static pod has no access to a cluster's API")
+                .remedy("Remove the reference from its manifest.")
         })
     }
 }

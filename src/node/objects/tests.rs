@@ -53,7 +53,7 @@ fn pod(source: &str) -> Pod {
 }
 
 fn config_map(text: &str) -> Value {
-    json!({"kind": "ConfigMap", "metadata": {"name": "c"}, "data": {"k": text}})
+    json!({"kind": "ConfigMap", "metadata": {"namespace": "default", "name": "c"}, "data": {"k": text}})
 }
 
 async fn read(objects: &Objects, source: &str) -> Option<String> {
@@ -64,8 +64,9 @@ async fn read(objects: &Objects, source: &str) -> Option<String> {
 #[test]
 fn static_pods_read_the_folder_and_others_the_api() {
     let objects = objects(&[Err(Failure::new(404, "none"))]);
-    let (changes, secret) = (objects.folder_changes(), json!({"kind": "Secret", "metadata": {"name": "s"}}));
-    let folder = || [config_map("local"), secret.clone()].map(|value| Object::from_value(&value).unwrap()).to_vec();
+    let (changes, secret) =
+        (objects.changes(), json!({"kind": "Secret", "metadata": {"namespace": "default", "name": "s"}}));
+    let folder = || [config_map("local"), secret.clone()].map(|value| Object::from_value(&value).unwrap()).into();
     objects.set_folder(folder());
     assert!(changes.try_recv().is_ok());
     objects.set_folder(folder());

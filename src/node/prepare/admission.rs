@@ -32,7 +32,7 @@ pub fn admit(pod: &Pod, others: &[Arc<Pod>], facts: &Facts) -> Result<Vec<String
     }
     let mut warnings: Vec<String> = findings.iter().map(ToString::to_string).collect();
     for container in pod.spec.init_containers.iter().chain(&pod.spec.containers) {
-        check_host_image(pod, &container.image).map_err(|error| Refusal::new("HostImageForbidden", &error))?;
+        check_host_image(pod, facts, &container.image).map_err(|error| Refusal::new("HostImageForbidden", &error))?;
         // The kubelet admits these too, since a resource may belong to the cluster and not to any node.
         let requests = container.resources.requests.iter();
         for (name, _) in requests.filter(|(name, amount)| !amount.is_zero() && !allocatable.contains_key(*name)) {
@@ -43,11 +43,12 @@ pub fn admit(pod: &Pod, others: &[Arc<Pod>], facts: &Facts) -> Result<Vec<String
 }
 
 /// Asked again for each container, because an admitted pod's images can change.
-pub fn check_host_image(pod: &Pod, image: &str) -> crate::sys::Result<()> {
-    if !Reference::parse(image).is_ok_and(|image| image.is_host()) || pod.source() == "file" {
+pub fn check_host_image(pod: &Pod, facts: &Facts, image: &str) -> crate::sys::Result<()> {
+    let is_local = pod.source() == "file" || (facts.is_standalone && !pod.is_static());
+    if is_local || !Reference::parse(image).is_ok_and(|image| image.is_host()) {
         return Ok(());
     }
-    Err(crate::sys::Error::new("`image: host` is only for pods in the node's manifest folder")
+    Err(crate::sys::Error::new("`image: host` is only for pods in the node's manifest folder or its own API")
         .remedy("Name an image from a registry."))
 }
 

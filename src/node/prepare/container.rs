@@ -84,7 +84,7 @@ pub async fn container(
 /// After admission, an image can change and an ephemeral container can be added.
 fn check_changes(ctx: &PodContext, container: &Container, image: &Image) -> Result<()> {
     if image.host {
-        check_host_image(&ctx.pod, crate::image::HOST)?;
+        check_host_image(&ctx.pod, &ctx.facts, crate::image::HOST)?;
     }
     let Some(index) = ctx.pod.spec.ephemeral_containers.iter().position(|added| added.name == container.name) else {
         return Ok(());

@@ -61,7 +61,7 @@ impl<'a> Fetched<'a> {
             Some(recalled) => timeout(PATIENCE, Self::fetch(ctx, sources)).await.unwrap_or(Self(recalled)),
             None => Self::fetch(ctx, sources).await,
         };
-        for entry in fetched.0.iter_mut().filter(|_| !ctx.pod.is_static()) {
+        for entry in fetched.0.iter_mut().filter(|_| !ctx.objects.announces_for(&ctx.pod)) {
             match entry {
                 (source, Ok(data)) => drop(ctx.last_fetched.0.borrow_mut().insert(source.key(), data.clone())),
                 (source, Err(_)) => recall(*source).into_iter().for_each(|recalled| *entry = recalled),

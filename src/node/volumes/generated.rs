@@ -50,9 +50,8 @@ fn path(ctx: &PodContext, volume: &Volume) -> PathBuf {
     ctx.run_dir.join("volumes").join(&volume.name)
 }
 
-/// A static pod's objects are in the manifest folder, whose changes are announced.
 fn poll(ctx: &PodContext) -> Option<Uptime> {
-    (!ctx.pod.is_static()).then(|| next_check(Uptime::now()))
+    (!ctx.objects.announces_for(&ctx.pod)).then(|| next_check(Uptime::now()))
 }
 
 /// The volume as it was last written, if it ever was.
@@ -82,8 +81,8 @@ pub async fn write(ctx: &PodContext, volume: &Volume) -> Result<Ready> {
         match *part {
             Part::Object { source, items, optional } => {
                 let data = fetched.get(source, optional)?;
-                // Nothing stops a file in the manifest folder from being edited.
-                if pod.is_static() || !data.is_some_and(|data| data.immutable) {
+                // Nothing stops a file in the manifest folder from being edited, and an announcement costs nothing.
+                if ctx.objects.announces_for(pod) || !data.is_some_and(|data| data.immutable) {
                     live = true;
                     due.extend(poll(ctx));
                 }
