@@ -7,7 +7,8 @@ use serde_json::Value;
 use super::client::{Agent, note};
 use super::flags::Flags;
 use super::print;
-use super::table::{age, print_json, table};
+use super::table::{print_json, table};
+use crate::server::summary::age;
 use crate::sys::Result;
 use crate::sys::clock::Timestamp;
 

@@ -64,6 +64,17 @@ pub fn values(bytes: &[u8]) -> Result<Vec<Value>> {
     }
 }
 
+/// The one value in a request's body, and the paths of the keys that it repeats.
+pub fn request_body(bytes: &[u8], is_json: bool) -> Result<(Value, Vec<String>)> {
+    let as_json = || text::decode(bytes).and_then(|text| json::check(&text).and_then(|()| json::parse(&text)));
+    let mut tree = if is_json { as_json() } else { parse(bytes) }
+        .map_err(|fault| Error::new(format!("line {}: {}", fault.line, fault.message)))?;
+    match (tree.documents.pop(), tree.documents.is_empty()) {
+        (Some(node), true) => Ok((node.value, tree.repeated_paths)),
+        _ => Err(Error::new("it must hold exactly one document")),
+    }
+}
+
 pub struct Manifest {
     /// The objects with nothing wrong, also when others have problems.
     pub documents: Vec<Document>,

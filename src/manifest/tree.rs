@@ -62,6 +62,8 @@ pub struct Tree {
     pub documents: Vec<Node>,
     /// Keys given twice, of which the last was kept.
     pub repeated_keys: Vec<Fault>,
+    /// The same keys, by their paths.
+    pub repeated_paths: Vec<String>,
 }
 
 /// A list or map whose end has not come.
@@ -181,11 +183,14 @@ impl Builder {
             Some(Key { line, name: None }) => open.merge(node, line, true)?,
             Some(Key { line, name: Some(key) }) => {
                 let repeated = open.merged.remove(&key).is_none() && open.node.value.get(&key).is_some();
-                if repeated && self.tree.repeated_keys.len() < MAX_FAULTS {
+                let is_told = repeated && self.tree.repeated_keys.len() < MAX_FAULTS;
+                let told_key = is_told.then(|| key.clone());
+                if is_told {
                     self.tree.repeated_keys.push(open.repetition(&key, line, is_top));
                 }
                 open.node.value[&key] = node.value;
                 open.node.lines.children.push(Lines { line, key, ..node.lines });
+                self.tree.repeated_paths.extend(told_key.map(|key| path_to(&self.open, &key)));
             }
         }
         Ok(())
@@ -218,6 +223,17 @@ impl Open {
             _ => Err(Fault::new(line, "the value of `<<` must be a map or a list of maps")),
         }
     }
+}
+
+/// Such as `spec.containers[0].name`, for a key of the innermost open map.
+fn path_to(open: &[Open], key: &str) -> String {
+    let steps = open.iter().map(|open| match (&open.node.value, &open.key) {
+        (Value::Array(items), _) => format!("[{}]", items.len()),
+        (_, Some(outer)) => format!(".{}", outer.name.as_deref().unwrap_or("<<")),
+        (_, None) => format!(".{key}"),
+    });
+    let path: String = steps.collect();
+    path.strip_prefix('.').unwrap_or(&path).to_owned()
 }
 
 fn key_name(node: Node) -> Result<String, Fault> {

@@ -12,7 +12,7 @@ use crate::sys::{KUBERNETES_VERSION, VERSION, files};
 const MAX_PODS: i64 = 110;
 
 /// The architecture of this binary, and so of the images that it runs, as Go spells it.
-fn architecture() -> &'static str {
+pub fn architecture() -> &'static str {
     match std::env::consts::ARCH {
         "x86_64" => "amd64",
         "x86" => "386",

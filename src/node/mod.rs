@@ -11,7 +11,7 @@ mod lifecycle;
 pub mod machine;
 pub mod objects;
 mod prepare;
-mod probe;
+pub mod probe;
 mod pull;
 mod seats;
 pub mod standalone;

@@ -4,9 +4,10 @@
 
 pub mod api;
 pub mod http;
+mod https;
 pub mod local;
 pub mod node;
 mod routes;
 pub mod streams;
-mod tcp;
+pub mod summary;
 pub mod wire;

@@ -23,9 +23,13 @@ pub async fn answer(node: &Rc<Node>, request: &Request) -> Result<Response, Refu
             logs(node, &find(node, namespace, pod)?, container, request).await
         }
         ("GET" | "POST", [verb @ ("exec" | "attach"), namespace, pod, container]) => {
-            join(node, &find(node, namespace, pod)?, container, *verb == "exec", request)
+            let on = |parameter| request.parameter(parameter) == Some("1");
+            let wanted = Wanted { stdin: on("input"), stdout: on("output"), stderr: on("error"), tty: on("tty") };
+            join(node, &find(node, namespace, pod)?, container, *verb == "exec", wanted, request)
         }
-        ("GET" | "POST", ["portForward", namespace, pod]) => port_forward(node, find(node, namespace, pod)?, request),
+        ("GET" | "POST", ["portForward", namespace, pod]) => {
+            port_forward(node, find(node, namespace, pod)?, "port", request)
+        }
         (method, ["pods"] | ["containerLogs" | "exec" | "attach", _, _, _] | ["portForward", _, _]) => {
             Err(Refusal::new(405, format!("this route does not take {method}")))
         }
@@ -65,7 +69,7 @@ fn no_container(view: &PodView, name: &str) -> Refusal {
     Refusal::new(404, format!("container {name:?} not found in pod {:?}", view.pod.metadata.name))
 }
 
-async fn logs(node: &Node, view: &PodView, name: &str, request: &Request) -> Result<Response, Refusal> {
+pub async fn logs(node: &Node, view: &PodView, name: &str, request: &Request) -> Result<Response, Refusal> {
     view.pod.container(name).ok_or_else(|| no_container(view, name))?;
     let mut options = log_options(request, Timestamp::now())?;
     let (run, previous) = (latest_run(view, name), request.switch("previous"));
@@ -132,14 +136,19 @@ impl Chunks for Reader {
     }
 }
 
-fn join(node: &Node, view: &PodView, name: &str, is_exec: bool, request: &Request) -> Result<Response, Refusal> {
+pub fn join(
+    node: &Node,
+    view: &PodView,
+    name: &str,
+    is_exec: bool,
+    wanted: Wanted,
+    request: &Request,
+) -> Result<Response, Refusal> {
     let container = view.pod.container(name).ok_or_else(|| no_container(view, name))?;
     let Some(id) = latest_run(view, name).filter(|run| run.running).map(|run| run.id.clone()) else {
         // The kubelet's words come first, since clients retry on them.
         return Err(Refusal::new(500, format!("container not found ({name:?}): it is not running")));
     };
-    let on = |parameter| request.parameter(parameter) == Some("1");
-    let wanted = Wanted { stdin: on("input"), stdout: on("output"), stderr: on("error"), tty: on("tty") };
     let keeper = node.keeper().clone();
     if !is_exec {
         let kind = if container.stdin_once && !container.tty { Kind::AttachOnce } else { Kind::Attach };
@@ -157,7 +166,7 @@ fn join(node: &Node, view: &PodView, name: &str, is_exec: bool, request: &Reques
     command::upgrade(request, wanted, Kind::Exec, exec)
 }
 
-fn port_forward(node: &Rc<Node>, view: PodView, request: &Request) -> Result<Response, Refusal> {
+pub fn port_forward(node: &Rc<Node>, view: PodView, parameter: &str, request: &Request) -> Result<Response, Refusal> {
     let (node, pod) = (node.clone(), view.pod);
     let network = move || {
         let (namespace, name) = (&pod.metadata.namespace, &pod.metadata.name);
@@ -168,7 +177,7 @@ fn port_forward(node: &Rc<Node>, view: PodView, request: &Request) -> Result<Res
             _ => Err(Error::new(format!("pod {namespace}/{name} is not running"))),
         }
     };
-    forward::upgrade(request, Rc::new(network))
+    forward::upgrade(request, parameter, Rc::new(network))
 }
 
 #[cfg(test)]

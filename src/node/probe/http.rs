@@ -142,14 +142,14 @@ fn without_dots(target: &str) -> String {
     format!("/{}{query}", parts.join("/"))
 }
 
-async fn connect(request: &Request) -> Result<Box<dyn Stream>> {
-    let stream = dial::tcp(&request.host, request.port).await?;
-    if !request.tls {
+pub async fn connect(host: &str, port: u16, use_tls: bool) -> Result<Box<dyn Stream>> {
+    let stream = dial::tcp(host, port).await?;
+    if !use_tls {
         return Ok(Box::new(stream));
     }
     // A pod's certificate cannot name an address that it has only just been given, so none is checked.
     let config = tls::client_config(&Trust::Insecure, &Identity::default()).map_err(|error| tls::explain(&error))?;
-    let name = ServerName::try_from(request.host.clone()).map_err(|_| Error::new("invalid host name"))?;
+    let name = ServerName::try_from(host.to_owned()).map_err(|_| Error::new("invalid host name"))?;
     match futures_rustls::TlsConnector::from(config).connect(name, stream).await {
         Ok(stream) => Ok(Box::new(stream)),
         Err(error) => Err(match error.get_ref().and_then(|inner| inner.downcast_ref()) {
@@ -162,7 +162,7 @@ async fn connect(request: &Request) -> Result<Box<dyn Stream>> {
 
 async fn exchange(request: &Request) -> Result<Response> {
     let head = request.head()?;
-    let mut stream = connect(request).await?;
+    let mut stream = connect(&request.host, request.port, request.tls).await?;
     stream.write_all(head.as_bytes()).await?;
     stream.flush().await?;
     let (mut received, mut buffer) = (Vec::new(), vec![0; 4096]);

@@ -10,6 +10,7 @@ use std::net::IpAddr;
 use std::time::Duration;
 
 pub use dial::authority;
+pub use http::connect;
 use smol::Async;
 use smol::future::zip;
 use smol::io::AsyncReadExt;

@@ -7,11 +7,12 @@ use std::rc::Rc;
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use rcgen::{
-    BasicConstraints, CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair,
-    KeyUsagePurpose, SanType, date_time_ymd,
+    BasicConstraints, CertificateParams, DnType, ExtendedKeyUsagePurpose, IsCa, Issuer, KeyPair, KeyUsagePurpose,
+    SanType,
 };
 use serde_json::Value;
 
+use crate::server::https::timeless;
 use crate::sys::dirs::Dirs;
 use crate::sys::{Context, Error, Result, files, sha256_hex};
 
@@ -126,15 +127,6 @@ fn path(dirs: &Dirs) -> PathBuf {
 fn params(name: &str, usage: KeyUsagePurpose) -> CertificateParams {
     let mut params = timeless(name);
     params.key_usages = vec![usage];
-    params
-}
-
-/// A board with no clock battery cannot know the date, so every date is good.
-pub(in crate::server) fn timeless(name: &str) -> CertificateParams {
-    let mut params = CertificateParams::default();
-    params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::CommonName, name);
-    (params.not_before, params.not_after) = (date_time_ymd(1970, 1, 1), date_time_ymd(9999, 12, 31));
     params
 }
 

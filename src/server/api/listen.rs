@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use rustix::io::Errno;
 use smol::Async;
 
-use crate::server::tcp;
+use crate::server::https;
 use crate::sys::dirs::Dirs;
 use crate::sys::{Error, Result, files};
 
@@ -76,9 +76,9 @@ fn bind_any(ip: IpAddr, dirs: &Dirs) -> Result<Async<TcpListener>> {
 
 fn bind(ip: IpAddr, port: u16) -> Result<Async<TcpListener>> {
     let address = SocketAddr::new(ip, port);
-    let listener = match tcp::listen(address, false) {
+    let listener = match https::listen(address, false) {
         // At boot the node may be ahead of its network.
-        Err(error) if error.errno() == Some(Errno::ADDRNOTAVAIL) => tcp::listen(address, true)
+        Err(error) if error.errno() == Some(Errno::ADDRNOTAVAIL) => https::listen(address, true)
             .inspect(|_| log::warn!("the API cannot be reached until this machine has the address {ip}")),
         other => other,
     };

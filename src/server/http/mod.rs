@@ -1,5 +1,6 @@
 //! A small HTTP/1.1 server. It knows nothing of pods, of TLS or of who may ask what.
 
+mod body;
 mod request;
 mod seats;
 
@@ -18,25 +19,57 @@ pub use seats::{Seat, Seats};
 pub const PATIENCE: Duration = Duration::from_secs(15);
 /// Longer than the 90 s after which Go's clients drop an idle connection, so that they close first.
 const IDLE: Duration = Duration::from_secs(120);
+/// For a service that reads no body: the next request lies behind it.
+const UNUSED_BODY_BYTES: usize = 16 << 10;
 
 pub const JSON: &str = "application/json";
 pub const TEXT: &str = "text/plain; charset=utf-8";
+const CHUNKED: &str = "Transfer-Encoding: chunked\r\n";
+const LAST_CHUNK: &[u8] = b"0\r\n\r\n";
 
 pub trait Service {
+    /// Judges a request by its head, and gives the most bytes that its body may have.
+    fn admit(&self, request: &Request) -> Result<usize, Refusal> {
+        let limit = request.body_bytes.map(|_| UNUSED_BODY_BYTES);
+        limit.ok_or_else(|| Refusal::new(411, "a request body needs a Content-Length"))
+    }
+
     fn answer<'a>(&'a self, request: &'a Request) -> Boxed<'a, Result<Response, Refusal>>;
+
+    /// The content type and body of a refusal.
+    fn explain(&self, refusal: Refusal) -> (&'static str, Vec<u8>) {
+        (TEXT, refusal.message.into())
+    }
 }
 
 pub enum Response {
     /// A content type and a body.
     Whole(&'static str, Vec<u8>),
-    /// Text of unknown length. It is dropped as soon as the client hangs up.
+    /// A status, header lines, and a body of JSON.
+    Json(u16, String, Vec<u8>),
+    /// JSON that is made as fast as the client takes it.
+    Pieces(Box<dyn Iterator<Item = String>>),
+    /// A body of unknown length. It is dropped as soon as the client hangs up.
     Stream(Box<dyn Chunks>),
     /// The header lines of a 101 answer, and what then takes over the connection.
-    Upgrade(String, Box<dyn FnOnce(Wire) -> Boxed<'static, ()>>),
+    Upgrade(String, TakeOver),
+    /// Writes the whole answer itself.
+    Raw(TakeOver),
 }
+
+pub type TakeOver = Box<dyn FnOnce(Wire) -> Boxed<'static, ()>>;
 
 pub trait Chunks {
     fn next_chunk(&mut self) -> Boxed<'_, Result<Option<Vec<u8>>>>;
+
+    fn content_type(&self) -> &'static str {
+        TEXT
+    }
+
+    /// Ends the wait for a client to take a chunk. `logs | less` may stop reading for as long as it likes.
+    fn give_up(&self) -> Boxed<'_, ()> {
+        Box::pin(std::future::pending())
+    }
 }
 
 /// An HTTP status and its explanation.
@@ -62,15 +95,21 @@ impl From<Error> for Refusal {
 pub async fn serve(mut wire: Wire, service: &dyn Service) {
     let mut patience = PATIENCE;
     loop {
-        let request = match timeout(patience, receive(&mut wire)).await {
-            None | Some(Ok(None)) => break,
-            Some(Ok(Some(request))) => request,
-            Some(Err(refusal)) => return refuse(wire, refusal).await,
+        let request = match receive(&mut wire, service, patience).await {
+            Ok(None) => break,
+            Ok(Some(request)) => request,
+            Err(refusal) => return refuse(wire, service, refusal).await,
         };
-        let keep = request.is_http_1_1 && !request.header_has("connection", "close");
+        let keep = request.is_http_1_1 && !request.header_has("connection", "close") && request.method != "HEAD";
         let sent = match service.answer(&request).await {
-            Err(refusal) => return refuse(wire, refusal).await,
-            Ok(Response::Whole(content_type, body)) => send_whole(&wire.output, 200, content_type, &body, keep).await,
+            Err(refusal) => return refuse(wire, service, refusal).await,
+            Ok(Response::Whole(content_type, body)) => {
+                send_whole(&wire.output, 200, content_type, "", &body, keep).await
+            }
+            Ok(Response::Json(code, headers, body)) => {
+                send_whole(&wire.output, code, JSON, &headers, &body, keep).await
+            }
+            Ok(Response::Pieces(mut pieces)) => send_pieces(&wire.output, &mut *pieces, keep).await,
             Ok(Response::Stream(mut chunks)) => {
                 let (output, chunked) = (wire.output.clone(), request.is_http_1_1);
                 let hang_up = async {
@@ -92,6 +131,13 @@ pub async fn serve(mut wire: Wire, service: &dyn Service) {
                 }
                 return;
             }
+            Ok(Response::Raw(take_over)) => {
+                drop(request);
+                let output = wire.output.clone();
+                take_over(wire).await;
+                timeout(PATIENCE, output.close()).await;
+                return;
+            }
         };
         if sent.is_none() || !keep {
             break;
@@ -101,16 +147,18 @@ pub async fn serve(mut wire: Wire, service: &dyn Service) {
     timeout(PATIENCE, wire.output.close()).await;
 }
 
-async fn receive(wire: &mut Wire) -> Result<Option<Request>, Refusal> {
+async fn receive(wire: &mut Wire, service: &dyn Service, patience: Duration) -> Result<Option<Request>, Refusal> {
+    let Some(mut request) = timeout(patience, receive_head(wire)).await.transpose()?.flatten() else { return Ok(None) };
+    let limit = service.admit(&request)?;
+    Ok(body::receive(wire, &request, limit).await?.map(|body| {
+        request.body = body;
+        request
+    }))
+}
+
+async fn receive_head(wire: &mut Wire) -> Result<Option<Request>, Refusal> {
     loop {
-        if let Some((request, head_bytes)) = Request::parse(&wire.input)? {
-            // No route reads a body, but the next request lies behind it.
-            let length = head_bytes + request.body_bytes;
-            while wire.input.len() < length {
-                if !wire.fill().await {
-                    return Ok(None);
-                }
-            }
+        if let Some((request, length)) = Request::parse(&wire.input)? {
             wire.take(length);
             return Ok(Some(request));
         }
@@ -120,31 +168,44 @@ async fn receive(wire: &mut Wire) -> Result<Option<Request>, Refusal> {
     }
 }
 
-async fn refuse(mut wire: Wire, refusal: Refusal) {
-    if send_whole(&wire.output, refusal.code, TEXT, refusal.message.as_bytes(), false).await.is_some() {
+async fn refuse(mut wire: Wire, service: &dyn Service, refusal: Refusal) {
+    let code = refusal.code;
+    let (content_type, body) = service.explain(refusal);
+    if send_whole(&wire.output, code, content_type, "", &body, false).await.is_some() {
         // Closing with input unread would reset the connection, and the answer could be lost with it.
         let part = async {
             wire.output.close().await;
             wire.drain().await;
         };
-        timeout(Duration::from_secs(1), part).await;
+        timeout(if code == 413 { PATIENCE } else { Duration::from_secs(1) }, part).await;
     }
 }
 
 fn head(code: u16, content_type: &str, framing: &str, keep: bool) -> Vec<u8> {
     let reason = match code {
         200 => "OK",
+        201 => "Created",
+        202 => "Accepted",
+        301 => "Moved Permanently",
         400 => "Bad Request",
         401 => "Unauthorized",
         403 => "Forbidden",
         404 => "Not Found",
         405 => "Method Not Allowed",
+        406 => "Not Acceptable",
+        409 => "Conflict",
+        410 => "Gone",
         411 => "Length Required",
         413 => "Content Too Large",
         414 => "URI Too Long",
+        415 => "Unsupported Media Type",
+        422 => "Unprocessable Content",
         429 => "Too Many Requests",
         431 => "Request Header Fields Too Large",
-        _ => "Internal Server Error",
+        500 => "Internal Server Error",
+        503 => "Service Unavailable",
+        504 => "Gateway Timeout",
+        _ => "",
     };
     let close = if keep { "" } else { "Connection: close\r\n" };
     format!(
@@ -154,8 +215,15 @@ fn head(code: u16, content_type: &str, framing: &str, keep: bool) -> Vec<u8> {
     .into_bytes()
 }
 
-async fn send_whole(output: &Output, code: u16, content_type: &str, body: &[u8], keep: bool) -> Option<()> {
-    let mut piece = head(code, content_type, &format!("Content-Length: {}\r\n", body.len()), keep);
+async fn send_whole(
+    output: &Output,
+    code: u16,
+    content_type: &str,
+    headers: &str,
+    body: &[u8],
+    keep: bool,
+) -> Option<()> {
+    let mut piece = head(code, content_type, &format!("{headers}Content-Length: {}\r\n", body.len()), keep);
     let mut pieces = body.chunks(PIECE_BYTES);
     piece.extend_from_slice(pieces.next().unwrap_or_default());
     while !piece.is_empty() {
@@ -165,21 +233,53 @@ async fn send_whole(output: &Output, code: u16, content_type: &str, body: &[u8],
     Some(())
 }
 
-/// There is no deadline here: `logs | less` may stop reading for as long as it likes.
-async fn send_stream(output: &Output, chunks: &mut dyn Chunks, chunked: bool) -> Option<()> {
-    let framing = if chunked { "Transfer-Encoding: chunked\r\n" } else { "" };
-    output.send(head(200, TEXT, framing, false)).await.ok()?;
+/// On a connection that is not kept, its end marks the end of the body.
+async fn send_pieces(output: &Output, pieces: &mut dyn Iterator<Item = String>, keep: bool) -> Option<()> {
+    let mut frame = head(200, JSON, if keep { CHUNKED } else { "" }, keep);
     loop {
-        // After an error the last chunk is left out, which tells the client that the text is incomplete.
-        let chunk = chunks.next_chunk().await.inspect_err(|error| log::warn!("{error}")).ok()?;
-        let frame = match chunk {
-            None if chunked => return output.send(b"0\r\n\r\n".to_vec()).await.ok(),
-            None => return Some(()),
-            Some(bytes) if bytes.is_empty() || !chunked => bytes,
-            Some(bytes) => [format!("{:x}\r\n", bytes.len()).as_bytes(), &bytes, b"\r\n"].concat(),
-        };
-        output.send(frame).await.ok()?;
+        let mut text = String::new();
+        while text.len() < PIECE_BYTES
+            && let Some(piece) = pieces.next()
+        {
+            text.push_str(&piece);
+        }
+        let is_last = text.len() < PIECE_BYTES;
+        frame.append(&mut chunk(text.into(), keep));
+        frame.extend_from_slice(if is_last && keep { LAST_CHUNK } else { b"" });
+        for part in std::mem::take(&mut frame).chunks(2 * PIECE_BYTES) {
+            timeout(PATIENCE, output.send(part.to_vec())).await?.ok()?;
+        }
+        if is_last {
+            return Some(());
+        }
     }
+}
+
+async fn send_stream(output: &Output, chunks: &mut dyn Chunks, chunked: bool) -> Option<()> {
+    let mut frame = head(200, chunks.content_type(), if chunked { CHUNKED } else { "" }, false);
+    let mut is_last = false;
+    loop {
+        let given_up = async {
+            chunks.give_up().await;
+            None
+        };
+        or(async { output.send(frame).await.ok() }, given_up).await?;
+        if is_last {
+            return Some(());
+        }
+        // After an error the last chunk is left out, which tells the client that the text is incomplete.
+        let next = chunks.next_chunk().await.inspect_err(|error| log::warn!("{error}")).ok()?;
+        is_last = next.is_none();
+        frame =
+            next.map_or_else(|| if chunked { LAST_CHUNK.into() } else { Vec::new() }, |bytes| chunk(bytes, chunked));
+    }
+}
+
+fn chunk(bytes: Vec<u8>, chunked: bool) -> Vec<u8> {
+    if bytes.is_empty() || !chunked {
+        return bytes;
+    }
+    [format!("{:x}\r\n", bytes.len()).as_bytes(), &bytes, b"\r\n"].concat()
 }
 
 #[cfg(test)]
@@ -220,6 +320,20 @@ mod tests {
             let bodies = text.split("HTTP/1.1 ").filter_map(|answer| Some(answer.split_once("\r\n\r\n")?.1));
             assert_eq!(bodies.collect::<Vec<_>>(), ["one", "two", "no"]);
         });
+    }
+
+    #[test]
+    fn a_service_that_reads_no_body_takes_only_a_small_one() {
+        for (header, code) in
+            [("Transfer-Encoding: chunked", "411"), ("Content-Length: 99999999999999999999999", "413")]
+        {
+            task::block_on(async {
+                let (mut client, server) = pair();
+                let _server = task::spawn(serve(server, &Echo));
+                client.output.send(format!("POST /one HTTP/1.1\r\n{header}\r\n\r\n").into()).await.unwrap();
+                assert!(client.fill().await && client.input.starts_with(format!("HTTP/1.1 {code} ").as_bytes()));
+            });
+        }
     }
 
     #[test]

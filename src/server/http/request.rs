@@ -5,17 +5,20 @@ use super::Refusal;
 pub const MAX_HEAD_BYTES: usize = 64 << 10;
 const MAX_HEADERS: usize = 64;
 const MAX_PARAMETERS: usize = 4096;
-const MAX_SEGMENTS: usize = 16;
-const MAX_BODY_BYTES: usize = 16 << 10;
+const MAX_SEGMENTS: usize = 64;
 
 #[derive(Debug, Default)]
 pub struct Request {
     pub method: String,
+    /// The path and query as they were sent.
+    pub target: String,
     /// Decoded after splitting, so an escaped slash stays inside its segment.
     segments: Vec<String>,
     query: Vec<(String, String)>,
-    headers: Vec<(String, String)>,
-    pub(super) body_bytes: usize,
+    pub headers: Vec<(String, String)>,
+    pub body: Vec<u8>,
+    /// `None` for a body that comes in chunks.
+    pub(super) body_bytes: Option<usize>,
     pub(super) is_http_1_1: bool,
 }
 
@@ -33,6 +36,7 @@ impl Request {
         };
         let mut request = Self {
             method: head.method.unwrap_or_default().to_owned(),
+            target: head.path.unwrap_or_default().to_owned(),
             is_http_1_1: head.version == Some(1),
             ..Self::default()
         };
@@ -61,17 +65,14 @@ impl Request {
         Ok(())
     }
 
-    fn declared_body(&self) -> Result<usize, Refusal> {
-        if self.header("transfer-encoding").is_some() {
-            return Err(Refusal::new(411, "a request body needs a Content-Length"));
-        }
-        match self.header_list("content-length")[..] {
-            [] => Ok(0),
-            [digits] if digits.bytes().all(|byte| byte.is_ascii_digit()) => {
-                let length = digits.parse().ok().filter(|length| *length <= MAX_BODY_BYTES);
-                length.ok_or_else(|| Refusal::new(413, format!("the body is over the limit of {MAX_BODY_BYTES} bytes")))
+    fn declared_body(&self) -> Result<Option<usize>, Refusal> {
+        match (&self.header_list("transfer-encoding")[..], &self.header_list("content-length")[..]) {
+            ([], []) => Ok(Some(0)),
+            ([], [digits]) if digits.bytes().all(|byte| byte.is_ascii_digit()) => {
+                Ok(Some(digits.parse().unwrap_or(usize::MAX)))
             }
-            _ => Err(Refusal::new(400, "Content-Length must be one number")),
+            ([coding], []) if coding.eq_ignore_ascii_case("chunked") => Ok(None),
+            _ => Err(Refusal::new(400, "a body needs either one Content-Length or Transfer-Encoding: chunked")),
         }
     }
 
@@ -164,8 +165,8 @@ mod tests {
             ("GET /?a=%ff HTTP/1.1\r\n\r\n".into(), 400),
             ("POST / HTTP/1.1\r\nContent-Length: 1\r\nContent-Length: 2\r\n\r\n".into(), 400),
             ("POST / HTTP/1.1\r\nContent-Length: +1\r\n\r\n".into(), 400),
-            ("POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\n\r\n".into(), 411),
-            ("POST / HTTP/1.1\r\nContent-Length: 99999999999999999999999\r\n\r\n".into(), 413),
+            ("POST / HTTP/1.1\r\nTransfer-Encoding: gzip\r\n\r\n".into(), 400),
+            ("POST / HTTP/1.1\r\nTransfer-Encoding: chunked\r\nContent-Length: 1\r\n\r\n".into(), 400),
             (format!("GET /?{} HTTP/1.1\r\n\r\n", "&".repeat(MAX_PARAMETERS)), 414),
             (format!("GET /{}", "a".repeat(MAX_HEAD_BYTES)), 431),
             (format!("GET / HTTP/1.1\r\n{}\r\n", "a: b\r\n".repeat(MAX_HEADERS + 1)), 431),

@@ -4,15 +4,16 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use rcgen::{CertificateParams, DistinguishedName, DnType, ExtendedKeyUsagePurpose, KeyPair, date_time_ymd};
+use rcgen::{ExtendedKeyUsagePurpose, KeyPair, SanType};
+use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
-use rustls::server::{NoServerSessionStorage, WebPkiClientVerifier};
-use rustls::sign::{CertifiedKey, SingleCertAndKey};
+use rustls::sign::CertifiedKey;
 use rustls::{RootCertStore, ServerConfig};
 
 use super::Settings;
 use crate::api::x509;
 use crate::net::tls::{self, MAX_PEM_BYTES};
+use crate::server::https::{server_config, timeless};
 use crate::sys::dirs::Dirs;
 use crate::sys::pool::DISK;
 use crate::sys::{Context, Error, Result, files};
@@ -80,17 +81,6 @@ fn client_verifier(pem: &[u8]) -> Result<Arc<dyn ClientCertVerifier>> {
         .map_err(failed)
 }
 
-fn server_config(clients: &Arc<dyn ClientCertVerifier>, key: Arc<CertifiedKey>) -> Result<Arc<ServerConfig>> {
-    let mut config = ServerConfig::builder_with_provider(tls::provider())
-        .with_safe_default_protocol_versions()
-        .map_err(failed)?
-        .with_client_cert_verifier(clients.clone())
-        .with_cert_resolver(Arc::new(SingleCertAndKey::from(key)));
-    config.session_storage = Arc::new(NoServerSessionStorage {});
-    config.send_tls13_tickets = 0;
-    Ok(Arc::new(config))
-}
-
 fn change_times(paths: &[PathBuf; 2]) -> [Option<SystemTime>; 2] {
     paths.each_ref().map(|path| path.metadata().and_then(|file| file.modified()).ok())
 }
@@ -119,12 +109,10 @@ fn self_signed(path: &Path, name: &str) -> Result<Arc<CertifiedKey>> {
 }
 
 fn generate(name: &str) -> Result<String, rcgen::Error> {
-    let (key, mut params) = (KeyPair::generate()?, CertificateParams::new([name.to_owned()])?);
-    params.distinguished_name = DistinguishedName::new();
-    params.distinguished_name.push(DnType::CommonName, name);
+    let (key, mut params) = (KeyPair::generate()?, timeless(name));
+    params.subject_alt_names =
+        vec![name.parse().map(SanType::IpAddress).or_else(|_| name.try_into().map(SanType::DnsName))?];
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
-    // A board with no clock battery cannot know the date, so every date is good.
-    (params.not_before, params.not_after) = (date_time_ymd(1970, 1, 1), date_time_ymd(9999, 12, 31));
     Ok(params.self_signed(&key)?.pem() + &key.serialize_pem())
 }
 

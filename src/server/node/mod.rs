@@ -11,18 +11,16 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_rustls::TlsAcceptor;
 use rustls::ServerConfig;
 use smol::Async;
 
 use super::api::Whereabouts;
-use super::http::{self, JSON, PATIENCE, Refusal, Request, Response, Seat, Seats, Service, TEXT};
-use super::wire::{PIECE_BYTES, Wire};
-use super::{routes, tcp};
+use super::http::{self, JSON, Refusal, Request, Response, Seat, Seats, Service, TEXT};
+use super::{https, routes};
 use crate::api::{Api, x509};
 use crate::node::Node;
 use crate::node::stats::Sampler;
-use crate::sys::clock::{Uptime, timeout};
+use crate::sys::clock::Uptime;
 use crate::sys::task::{self, Boxed, Task};
 use crate::sys::{Result, printable};
 use access::Access;
@@ -65,7 +63,7 @@ pub fn serve(node: Rc<Node>, api: Rc<dyn Api>, settings: Settings) -> Result<Tas
     let name = node.facts().name.clone();
     let mut tls = Tls::new(&settings, node.dirs(), &name)?;
     let address = SocketAddr::new(settings.address, settings.port);
-    let listener = tcp::listen(address, false).map_err(|error| {
+    let listener = https::listen(address, false).map_err(|error| {
         error.during(format!("cannot listen on {address}")).remedy("Stop any other node agent, or choose another port.")
     })?;
     Whereabouts::Cluster.record(node.dirs());
@@ -102,12 +100,10 @@ async fn connection(
     peer: IpAddr,
     seat: Seat,
 ) -> Option<()> {
-    let handshake = timeout(PATIENCE, Box::pin(TlsAcceptor::from(config).accept(stream))).await?;
-    let mut stream = Box::new(handshake.inspect_err(|error| server.handshake_failed(peer, error)).ok()?);
-    let tls = stream.get_mut().1;
-    tls.set_buffer_limit(Some(2 * PIECE_BYTES));
-    let certificate = tls.peer_certificates().and_then(|chain| x509::summary(chain.first()?).ok());
-    http::serve(Wire::new(stream), &Client { server, peer, certificate, seat }).await;
+    let handshake = https::handshake(config, stream).await;
+    let (wire, certificate) = handshake.inspect_err(|error| server.handshake_failed(peer, error)).ok()?;
+    let certificate = certificate.and_then(|der| x509::summary(&der).ok());
+    http::serve(wire, &Client { server, peer, certificate, seat }).await;
     Some(())
 }
 

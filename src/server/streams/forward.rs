@@ -22,7 +22,9 @@ use crate::sys::task::{self, Boxed, Task};
 use crate::sys::{Context, Error, Result};
 
 const OVER_SPDY: &[&str] = &["portforward.k8s.io"];
-const OVER_WEBSOCKET: &[&str] = &["v4.channel.k8s.io", "v4.base64.channel.k8s.io"];
+/// kubectl's first choice, in which each stream names its port.
+const TUNNEL: &str = "SPDY/3.1+portforward.k8s.io";
+const OVER_WEBSOCKET: &[&str] = &[TUNNEL, "v4.channel.k8s.io", "v4.base64.channel.k8s.io"];
 
 /// A WebSocket has no channel numbers for more.
 const MAX_PORTS: usize = 127;
@@ -40,14 +42,15 @@ static DIALERS: Pool = Pool::new("forward", 4);
 /// Finds the pod's network namespace as it is now; `None` is the machine's.
 pub type Network = Rc<dyn Fn() -> Result<Option<PathBuf>>>;
 
-pub fn upgrade(request: &Request, network: Network) -> Result<Response, Refusal> {
+/// `parameter` lists the ports for a plain WebSocket.
+pub fn upgrade(request: &Request, parameter: &str, network: Network) -> Result<Response, Refusal> {
     let mut ports = Vec::new();
-    if request.header_has("upgrade", "websocket") {
-        for text in request.parameters("port").iter().flat_map(|list| list.split(',')) {
+    if request.header_has("upgrade", "websocket") && !request.header_has("sec-websocket-protocol", TUNNEL) {
+        for text in request.parameters(parameter).iter().flat_map(|list| list.split(',')) {
             ports.push(parse_port(text).map_err(|error| Refusal::new(400, error.to_string()))?);
         }
         if ports.is_empty() || ports.len() > MAX_PORTS {
-            return Err(Refusal::new(400, format!("the parameter \"port\" must list 1 to {MAX_PORTS} ports")));
+            return Err(Refusal::new(400, format!("the parameter {parameter:?} must list 1 to {MAX_PORTS} ports")));
         }
     }
     let run = move |link| -> Boxed<'static, ()> {

@@ -24,6 +24,8 @@ const HEARTBEAT: Duration = Duration::from_secs(5);
 const LINGER: Duration = Duration::from_secs(30);
 /// A message on this channel names another, which it ends.
 const END_CHANNEL: u8 = 255;
+/// Starts the name of a WebSocket subprotocol whose messages are the bytes of a SPDY connection.
+const TUNNEL: &str = "SPDY/3.1+";
 
 pub struct Link {
     wire: Wire,
@@ -35,6 +37,8 @@ pub struct Link {
 enum Framing {
     Spdy(spdy::Codec),
     WebSocket(websocket::Decoder, Channels),
+    /// With the bytes that have been unwrapped and not yet decoded.
+    Tunnel(websocket::Decoder, Vec<u8>, spdy::Codec),
 }
 
 #[derive(Clone)]
@@ -47,6 +51,7 @@ pub struct Sender {
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Style {
     Spdy,
+    Tunnel,
     Binary,
     Base64,
     /// Binary, as a client writes it.
@@ -64,7 +69,8 @@ impl Link {
         let wants = |protocol| request.header_has("connection", "upgrade") && request.header_has("upgrade", protocol);
         let (headers, protocol, style) = if wants("websocket") {
             let (headers, protocol) = websocket::accept(request, over_websocket)?;
-            (headers, protocol, if protocol.contains("base64") { Style::Base64 } else { Style::Binary })
+            let plain = if protocol.contains("base64") { Style::Base64 } else { Style::Binary };
+            (headers, protocol, if protocol.starts_with(TUNNEL) { Style::Tunnel } else { plain })
         } else if wants("SPDY/3.1") {
             let protocol = super::choose(&request.header_list("x-stream-protocol-version"), over_spdy)?;
             (format!("Upgrade: SPDY/3.1\r\nX-Stream-Protocol-Version: {protocol}\r\n"), protocol, Style::Spdy)
@@ -82,6 +88,7 @@ impl Link {
     fn new(wire: Wire, style: Style, protocol: &'static str) -> Self {
         let framing = match style {
             Style::Spdy => Framing::Spdy(spdy::Codec::default()),
+            Style::Tunnel => Framing::Tunnel(websocket::Decoder::default(), Vec::new(), spdy::Codec::default()),
             _ => Framing::WebSocket(websocket::Decoder::default(), Channels::default()),
         };
         let sender = Sender { output: wire.output.clone(), style, active: Rc::new(Cell::new(Uptime::now())) };
@@ -89,7 +96,7 @@ impl Link {
     }
 
     pub fn is_spdy(&self) -> bool {
-        self.sender.style == Style::Spdy
+        matches!(self.sender.style, Style::Spdy | Style::Tunnel)
     }
 
     /// `None` once the peer has gone, has broken the protocol or has been idle too long.
@@ -122,32 +129,32 @@ impl Link {
     }
 
     fn step(&mut self) -> Result<Step, Broken> {
+        let (input, sender) = (&mut self.wire.input, &self.sender);
         Ok(match &mut self.framing {
-            Framing::Spdy(codec) => match codec.decode(&mut self.wire.input)? {
-                None => Step::NeedInput,
-                Some(spdy::Frame::Event(event)) => Step::Event(event),
-                Some(spdy::Frame::Ping(number)) => Step::Answer(spdy::ping(number)),
-                Some(spdy::Frame::GoAway) => Step::Closed,
-                Some(spdy::Frame::Ignored) => Step::Again,
-            },
-            Framing::WebSocket(decoder, channels) => match decoder.decode(&mut self.wire.input)? {
-                None => Step::NeedInput,
+            Framing::Spdy(codec) => sender.after_frame(codec.decode(input)?),
+            Framing::WebSocket(decoder, channels) => match decoder.decode(input)? {
                 Some(Piece::Message(bytes, last)) => {
-                    channels.read(bytes, last, self.sender.style == Style::Base64)?.map_or(Step::Again, Step::Event)
+                    channels.read(bytes, last, sender.style == Style::Base64)?.map_or(Step::Again, Step::Event)
                 }
-                Some(Piece::Control(websocket::PING, payload)) => {
-                    Step::Answer(self.sender.websocket(websocket::PONG, &[&payload]))
-                }
-                Some(Piece::Control(websocket::CLOSE, _)) => Step::Closed,
-                Some(Piece::Control(..)) => Step::Again,
+                other => sender.after_control(other),
+            },
+            Framing::Tunnel(decoder, inner, codec) => match codec.decode(inner)? {
+                None => match decoder.decode(input)? {
+                    Some(Piece::Message(mut bytes, _)) => {
+                        inner.append(&mut bytes);
+                        Step::Again
+                    }
+                    other => sender.after_control(other),
+                },
+                frame => sender.after_frame(frame),
             },
         })
     }
 
     /// Accepts or refuses a stream that the peer has opened.
     pub async fn answer(&mut self, stream: u32, accept: bool) -> Option<()> {
-        let Framing::Spdy(codec) = &mut self.framing else { return Some(()) };
-        self.sender.send(if accept { codec.reply(stream) } else { spdy::refuse(stream) }).await
+        let (Framing::Spdy(codec) | Framing::Tunnel(_, _, codec)) = &mut self.framing else { return Some(()) };
+        self.sender.send(self.sender.spdy(if accept { codec.reply(stream) } else { spdy::refuse(stream) })).await
     }
 
     /// Waits for the client to hang up. Were we first, its next ping would reset the connection and
@@ -158,7 +165,7 @@ impl Link {
     }
 
     pub async fn say_goodbye(&self) {
-        if !self.is_spdy() {
+        if self.sender.style != Style::Spdy {
             let normal_closure = self.sender.websocket(websocket::CLOSE, &[&1000u16.to_be_bytes()]);
             timeout(LINGER, self.sender.send(normal_closure)).await;
         }
@@ -178,7 +185,7 @@ impl Sender {
     pub async fn data(&self, stream: u32, bytes: &[u8]) -> Option<()> {
         let [channel, ..] = stream.to_le_bytes();
         self.send(match self.style {
-            Style::Spdy => spdy::data(stream, bytes),
+            Style::Spdy | Style::Tunnel => self.spdy(spdy::data(stream, bytes)),
             Style::Binary | Style::Masked => self.websocket(websocket::BINARY, &[&[channel], bytes]),
             Style::Base64 => {
                 self.websocket(websocket::TEXT, &[&[channel.wrapping_add(b'0')], STANDARD.encode(bytes).as_bytes()])
@@ -190,7 +197,7 @@ impl Sender {
     /// Over a WebSocket, only a client can end a single channel.
     pub async fn end(&self, stream: u32) -> Option<()> {
         match self.style {
-            Style::Spdy => self.send(spdy::end(stream)).await,
+            Style::Spdy | Style::Tunnel => self.send(self.spdy(spdy::end(stream))).await,
             Style::Masked => self.data(END_CHANNEL.into(), &stream.to_le_bytes()[..1]).await,
             Style::Binary | Style::Base64 => Some(()),
         }
@@ -211,6 +218,31 @@ impl Sender {
             Some(())
         };
         or(done, beat).await
+    }
+
+    fn after_frame(&self, frame: Option<spdy::Frame>) -> Step {
+        match frame {
+            None => Step::NeedInput,
+            Some(spdy::Frame::Event(event)) => Step::Event(event),
+            Some(spdy::Frame::Ping(number)) => Step::Answer(self.spdy(spdy::ping(number))),
+            Some(spdy::Frame::GoAway) => Step::Closed,
+            Some(spdy::Frame::Ignored) => Step::Again,
+        }
+    }
+
+    fn after_control(&self, piece: Option<Piece>) -> Step {
+        match piece {
+            None => Step::NeedInput,
+            Some(Piece::Control(websocket::PING, payload)) => {
+                Step::Answer(self.websocket(websocket::PONG, &[&payload]))
+            }
+            Some(Piece::Control(websocket::CLOSE, _)) => Step::Closed,
+            Some(_) => Step::Again,
+        }
+    }
+
+    fn spdy(&self, frame: Vec<u8>) -> Vec<u8> {
+        if self.style == Style::Tunnel { self.websocket(websocket::BINARY, &[&frame]) } else { frame }
     }
 
     fn websocket(&self, opcode: u8, parts: &[&[u8]]) -> Vec<u8> {
