@@ -4,9 +4,14 @@
 
 mod cache;
 pub mod claims;
+mod deployment;
+pub mod placement;
 pub mod placement;
 mod queue;
+mod queue;
+mod replicaset;
 pub mod scheduler;
+mod workload;
 
 use std::rc::Rc;
 
@@ -34,6 +39,8 @@ type Controller = fn(Context) -> Boxed<'static, ()>;
 
 const EMBEDDED: &[Controller] = &[
     // One line each: |context| Box::pin(name::run(context)),
+    |context| Box::pin(replicaset::run(context)),
+    |context| Box::pin(deployment::run(context)),
 ];
 
 /// Starts every controller of a standalone node. Dropping the tasks stops them.
