@@ -6,8 +6,6 @@ mod cache;
 pub mod claims;
 mod deployment;
 pub mod placement;
-pub mod placement;
-mod queue;
 mod queue;
 mod replicaset;
 pub mod scheduler;
