@@ -1,14 +1,18 @@
-"""Talks to the node's HTTPS port without the API server in between."""
+"""Talks to a node's HTTPS port, or to a standalone node's API, with no API server or kubectl in between."""
 
 import base64
 import http.client
+import json
+import re
 import secrets
 import socket
 import ssl
 import struct
+import urllib.parse
 from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from support import DEADLINE, NODE_IP, PKI
 
@@ -17,27 +21,35 @@ PORT = 10250
 
 @dataclass
 class Client:
-    """With neither field, a stranger."""
+    """With no certificate and no token, a stranger."""
 
     certificate: tuple[Path, Path] | None = None
     token: str = ""
+    address: tuple[str, int] = (NODE_IP, PORT)
+    authority: Path | None = None  # with one, the server's certificate is checked
 
     def connect(self) -> http.client.HTTPSConnection:
         context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
+        if self.authority:
+            context.load_verify_locations(self.authority)
+            context.verify_flags |= ssl.VERIFY_X509_STRICT
+        else:
+            context.check_hostname, context.verify_mode = False, ssl.CERT_NONE
         if self.certificate:
             context.load_cert_chain(*self.certificate)
-        connection = http.client.HTTPSConnection(NODE_IP, PORT, context=context, timeout=DEADLINE)
+        connection = http.client.HTTPSConnection(*self.address, context=context, timeout=DEADLINE)
         connection.connect()
         return connection
 
     def headers(self) -> dict[str, str]:
         return {"Authorization": f"Bearer {self.token}"} if self.token else {}
 
-    def request(self, path: str, method: str = "GET", headers: Mapping[str, str] | None = None) -> tuple[int, str]:
+    def request(
+        self, path: str, method: str = "GET", headers: Mapping[str, str] | None = None, body: str | None = None
+    ) -> tuple[int, str]:
         connection = self.connect()
         try:
-            connection.request(method, path, headers={**self.headers(), **(headers or {})})
+            connection.request(method, path, body, headers={**self.headers(), **(headers or {})})
             response = connection.getresponse()
             return response.status, response.read().decode()
         finally:
@@ -47,6 +59,23 @@ class Client:
         status, text = self.request(path)
         assert status == 200, f"{path}: {status} {text}"
         return text
+
+    def send(self, method: str, path: str, body: object) -> Any:
+        """Writes JSON, which must be accepted. A PATCH is a merge patch."""
+        media = "application/merge-patch+json" if method == "PATCH" else "application/json"
+        status, text = self.request(path, method, {"Content-Type": media}, json.dumps(body))
+        assert status in (200, 201, 202), f"{method} {path}: {status} {text}"
+        return json.loads(text)
+
+
+def admin(kubeconfig: str, folder: Path) -> Client:
+    """The holder of what `coracle kubeconfig` printed."""
+    fields = dict(re.findall(r"([a-z-]+): (\S+)", kubeconfig))
+    files = [folder / f"{secrets.token_hex(4)}.pem" for _ in range(3)]
+    for file, field in zip(files, ["client-certificate", "client-key", "certificate-authority"], strict=True):
+        file.write_bytes(base64.b64decode(fields[f"{field}-data"]))
+    url = urllib.parse.urlsplit(json.loads(fields["server"]))
+    return Client((files[0], files[1]), address=(url.hostname or "", url.port or 443), authority=files[2])
 
 
 def api_server() -> Client:

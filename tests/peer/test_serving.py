@@ -26,6 +26,7 @@ def test_the_cluster_signs_the_serving_certificate(peer: Peer) -> None:
     def logs_work() -> bool:
         return peer.kubectl("logs", "web").stdout == "ahoy\n"
 
+    assert "a cluster owns the node" in node.coracle("kubeconfig", check=False).stderr
     assert "x509" in peer.kubectl("logs", "web", check=False).stderr
     approve_a_request(peer)
     wait_for("the log", logs_work)
