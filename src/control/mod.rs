@@ -5,6 +5,7 @@
 mod cache;
 pub mod claims;
 mod deployment;
+mod endpoints;
 pub mod placement;
 mod queue;
 mod replicaset;
@@ -39,6 +40,7 @@ const EMBEDDED: &[Controller] = &[
     // One line each: |context| Box::pin(name::run(context)),
     |context| Box::pin(replicaset::run(context)),
     |context| Box::pin(deployment::run(context)),
+    |context| Box::pin(endpoints::run(context)),
 ];
 
 /// Starts every controller of a standalone node. Dropping the tasks stops them.

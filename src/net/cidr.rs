@@ -32,6 +32,12 @@ impl Cidr {
         self.network
     }
 
+    /// The first address of an IPv4 range, which a pod subnet gives to the bridge.
+    pub fn gateway(self) -> Option<Ipv4Addr> {
+        let IpAddr::V4(network) = self.network else { return None };
+        Some(Ipv4Addr::from_bits(network.to_bits() | 1))
+    }
+
     pub fn prefix(self) -> u8 {
         self.prefix
     }

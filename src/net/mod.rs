@@ -2,6 +2,7 @@
 
 mod cidr;
 mod conntrack;
+mod firewall;
 mod forwarding;
 mod host;
 mod links;
@@ -12,9 +13,13 @@ mod pods;
 mod testing;
 
 pub use cidr::Cidr;
+pub use firewall::obstacles;
 pub use forwarding::ForwardingOff;
 pub use host::{address_changes, node_address};
+pub use nftables::TableLosses;
 pub use pods::{HostPort, PodNetwork, Protocol, reset};
 
+pub mod dns;
 pub mod http;
+pub mod services;
 pub mod tls;

@@ -38,6 +38,8 @@ pub struct Amounts {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PodSettings {
     pub cluster_dns: Vec<IpAddr>,
+    /// The node's own server, on the bridge's address, takes the place of `cluster_dns`.
+    pub own_dns: bool,
     pub cluster_domain: String,
     /// Empty for none.
     pub resolv_conf: PathBuf,
@@ -55,6 +57,7 @@ impl Default for PodSettings {
     fn default() -> Self {
         Self {
             cluster_dns: Vec::new(),
+            own_dns: false,
             cluster_domain: "cluster.local".into(),
             resolv_conf: "/etc/resolv.conf".into(),
             allowed_unsafe_sysctls: Vec::new(),

@@ -22,6 +22,7 @@ pub struct Node {
     views: RefCell<BTreeMap<String, PodView>>,
     listeners: RefCell<Vec<Sender<()>>>,
     seen_all: Cell<bool>,
+    pub(super) gate: super::services::Gate,
 }
 
 /// The services that a node is made of.
@@ -43,6 +44,7 @@ impl Node {
             views: RefCell::default(),
             listeners: RefCell::default(),
             seen_all: Cell::new(false),
+            gate: Default::default(),
         })
     }
 

@@ -14,6 +14,7 @@ mod prepare;
 pub mod probe;
 mod pull;
 mod seats;
+pub mod services;
 pub mod standalone;
 pub mod stats;
 mod supervisor;

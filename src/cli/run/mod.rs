@@ -19,10 +19,11 @@ use crate::image::RegistrySettings;
 use crate::model::validate::names;
 use crate::net;
 use crate::node::objects::Objects;
+use crate::node::services::Role;
 use crate::node::{Facts, Home, Node, Services, machine};
 use crate::sys::clock::Timestamp;
 use crate::sys::dirs::{Dirs, require_root};
-use crate::sys::task::block_on;
+use crate::sys::task::{block_on, spawn};
 use crate::sys::{Context, Error, Result};
 pub(super) use agent::{Agent, Ending, Setup};
 pub(super) use options::{HELP, Options};
@@ -51,6 +52,8 @@ async fn serve(options: Options) -> Result<()> {
     let mut agent = match join::connect(&setup.options.cluster, &setup.home.dirs, &setup.facts.name)? {
         Some(link) => {
             let mut agent = setup.start(Objects::new(Some(link.api())), None).await?;
+            let role = if agent.options.service_proxy { Role::Proxy(link.api()) } else { Role::Bystander };
+            agent.tasks.push(spawn(crate::node::services::run(agent.node.clone(), role)));
             agent.tasks.extend(link.start(agent.node.clone(), agent.api_source.clone())?);
             agent
         }

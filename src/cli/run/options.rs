@@ -47,6 +47,7 @@ Cluster:
       --kubeconfig FILE             Be a node of this cluster
       --bootstrap-kubeconfig FILE   Ask for a certificate with these credentials
       --rotate-certificates=false   Never renew the client certificate
+      --service-proxy               Route the cluster's Services, in place of kube-proxy
       --register-with-taints K=V:EFFECT,...
       --address IP, --port N        The node's HTTPS server [0.0.0.0, 10250]
       --tls-cert-file FILE, --tls-private-key-file FILE
@@ -55,7 +56,7 @@ Cluster:
       --client-ca-file FILE         Whose client certificates it accepts [the cluster's CA]
 Network:
       --pod-cidr CIDR               Pod addresses, unless a cluster assigns them [10.244.0.0/24]
-      --cluster-dns IP,...          Resolvers for the ClusterFirst policy [the machine's]
+      --cluster-dns IP,...          Resolvers for the ClusterFirst policy [standalone: the built-in server]
       --cluster-domain NAME         [cluster.local]
       --resolv-conf FILE            The machine's resolvers [/etc/resolv.conf]
 Containers:
@@ -71,8 +72,14 @@ The kubelet's --pod-manifest-path, --hostname-override, --root-dir, --pod-logs-d
 CORACLE_LOG=warn or debug sets how much the agent logs.
 ";
 
-const SWITCHES: [&str; 5] =
-    ["once", "rotate-certificates", "rotate-server-certificates", "seccomp-default", "cached-image-fallback"];
+const SWITCHES: [&str; 6] = [
+    "service-proxy",
+    "once",
+    "rotate-certificates",
+    "rotate-server-certificates",
+    "seccomp-default",
+    "cached-image-fallback",
+];
 const MAX_CA_BYTES: u64 = 1 << 20;
 
 #[derive(Default)]
@@ -81,6 +88,7 @@ pub struct Options {
     pub manifest_url: Option<String>,
     pub manifest_url_headers: Vec<String>,
     pub once: bool,
+    pub service_proxy: bool,
     pub state_dir: Option<PathBuf>,
     pub log_dir: Option<PathBuf>,
     pub node_name: Option<String>,
@@ -129,6 +137,7 @@ impl Options {
             "manifests" | "pod-manifest-path" => self.manifests = path(),
             "manifest-url" => self.manifest_url = (!text.is_empty()).then(|| text.to_owned()),
             "manifest-url-header" => self.manifest_url_headers.push(text.to_owned()),
+            "service-proxy" => self.service_proxy = parse(text)?,
             "once" => self.once = parse(text)?,
             "state-dir" | "root-dir" => self.state_dir = path(),
             "log-dir" | "pod-logs-dir" => self.log_dir = path(),

@@ -3,7 +3,7 @@
 mod leases;
 mod rules;
 #[cfg(test)]
-mod tests;
+pub mod tests;
 
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr};
@@ -337,6 +337,7 @@ impl Shared {
 pub fn reset(dirs: &Dirs) -> Result<()> {
     let names = Names::new(dirs);
     Socket::route()?.execute(Request::default().delete_group(names.group()))?;
+    super::services::ServiceRules::new(dirs).clear()?;
     // A kernel that cannot answer has no table of ours.
     if let Ok(socket) = Socket::netfilter()
         && nftables::exists(&socket, &names.table).unwrap_or(false)

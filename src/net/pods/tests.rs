@@ -10,20 +10,20 @@ use crate::net::testing::{
 };
 
 const PATIENCE: Duration = Duration::from_secs(30);
-const NODE: &str = "192.168.7.1";
-const NEIGHBOUR: &str = "192.168.7.2";
-const GATEWAY: &str = "10.244.0.1";
+pub const NODE: &str = "192.168.7.1";
+pub const NEIGHBOUR: &str = "192.168.7.2";
+pub const GATEWAY: &str = "10.244.0.1";
 
 /// This thread is the node. It has a neighbour on its LAN, and no default route.
-struct Rig {
-    dirs: Dirs,
-    network: PodNetwork,
-    neighbour: Namespace,
+pub struct Rig {
+    pub dirs: Dirs,
+    pub network: PodNetwork,
+    pub neighbour: Namespace,
     _state: tempfile::TempDir,
 }
 
 impl Rig {
-    fn new() -> Self {
+    pub fn new() -> Self {
         isolate_network();
         set_sysctl("ipv4/ip_forward", false).unwrap();
         let (state, neighbour) = (tempfile::tempdir().unwrap(), Namespace::new());
@@ -34,10 +34,28 @@ impl Rig {
         Self { network: PodNetwork::new(&dirs, Cidr::default()), dirs, neighbour, _state: state }
     }
 
-    fn pod(&self, key: &str, ports: &[HostPort]) -> (Namespace, String) {
+    pub fn pod(&self, key: &str, ports: &[HostPort]) -> (Namespace, String) {
         let namespace = Namespace::new();
         let address = self.network.attach(key, &namespace.path(), ports).unwrap();
         (namespace, address.to_string())
+    }
+
+    /// Many kernels track SCTP but have no SCTP sockets, so this sends an association's first packet by hand.
+    pub fn sctp_arrives_at(&self, pod: &Namespace, port: u16) -> u16 {
+        let raw =
+            || rustix::net::socket(AddressFamily::INET, SocketType::RAW, Some(rustix::net::ipproto::SCTP)).unwrap();
+        let (server, client) = (pod.enter(raw), self.neighbour.enter(raw));
+        sockopt::set_socket_timeout(&server, sockopt::Timeout::Recv, Some(PATIENCE)).unwrap();
+        let mut init =
+            [4000 << 16 | u32::from(port), 0, 0, 1 << 24 | 20, 7, 1500, 1 << 16 | 1, 1].map(u32::to_be_bytes).concat();
+        let bit = |crc: u32, _| crc >> 1 ^ if crc & 1 == 1 { 0x82f6_3b78 } else { 0 };
+        let crc32c = !init.iter().fold(u32::MAX, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), bit));
+        init[8..12].copy_from_slice(&crc32c.to_le_bytes());
+        rustix::net::sendto(&client, &init, SendFlags::empty(), &SocketAddr::new(NODE.parse().unwrap(), 0)).unwrap();
+
+        let mut packet = [0; 64];
+        rustix::net::recv(&server, &mut packet, RecvFlags::empty()).unwrap();
+        u16::from_be_bytes([packet[22], packet[23]])
     }
 
     fn restart(&mut self) {
@@ -54,31 +72,31 @@ fn port(protocol: Protocol, host_ip: &str, host_port: u16) -> HostPort {
     HostPort { protocol, host_ip: host_ip.parse().ok(), host_port, container_port: 80 }
 }
 
-fn listen() -> TcpListener {
+pub fn listen() -> TcpListener {
     TcpListener::bind("0.0.0.0:80").unwrap()
 }
 
-fn connect(host: &str, port: u16) -> std::io::Result<TcpStream> {
+pub fn connect(host: &str, port: u16) -> std::io::Result<TcpStream> {
     TcpStream::connect_timeout(&SocketAddr::new(host.parse().unwrap(), port), PATIENCE)
 }
 
 /// Connects, and says whom the server takes the client for.
-fn seen_as(server: &TcpListener, host: &str, port: u16) -> String {
+pub fn seen_as(server: &TcpListener, host: &str, port: u16) -> String {
     let _client = connect(host, port).unwrap_or_else(|error| panic!("{host}:{port}: {error}"));
     server.accept().unwrap().1.ip().to_string()
 }
 
-fn is_refused(host: &str, port: u16) -> bool {
+pub fn is_refused(host: &str, port: u16) -> bool {
     connect(host, port).is_err_and(|error| error.kind() == std::io::ErrorKind::ConnectionRefused)
 }
 
-fn udp(address: &str) -> UdpSocket {
+pub fn udp(address: &str) -> UdpSocket {
     let socket = UdpSocket::bind(address).unwrap();
     socket.set_read_timeout(Some(PATIENCE)).unwrap();
     socket
 }
 
-fn receive(socket: &UdpSocket) -> String {
+pub fn receive(socket: &UdpSocket) -> String {
     let mut buffer = [0; 64];
     let length = socket.recv(&mut buffer).unwrap();
     String::from_utf8_lossy(&buffer[..length]).into()
@@ -194,23 +212,11 @@ fn a_steady_udp_sender_follows_the_port_from_the_node_to_pod_to_pod_and_back() {
     assert_eq!(receive(&client), "answer", "a pod's own flow to that port number is left alone");
 }
 
-/// Many kernels track SCTP but have no SCTP sockets, so this sends an association's first packet by hand.
 #[test]
 fn an_sctp_port_is_redirected() {
     let rig = Rig::new();
     let (pod, _) = rig.pod("pod", &[port(Protocol::Sctp, "", 9000)]);
-    let raw = || rustix::net::socket(AddressFamily::INET, SocketType::RAW, Some(rustix::net::ipproto::SCTP)).unwrap();
-    let (server, client) = (pod.enter(raw), rig.neighbour.enter(raw));
-    sockopt::set_socket_timeout(&server, sockopt::Timeout::Recv, Some(PATIENCE)).unwrap();
-    let mut init = [4000 << 16 | 9000, 0, 0, 1 << 24 | 20, 7, 1500, 1 << 16 | 1, 1].map(u32::to_be_bytes).concat();
-    let bit = |crc: u32, _| crc >> 1 ^ if crc & 1 == 1 { 0x82f6_3b78 } else { 0 };
-    let crc32c = !init.iter().fold(u32::MAX, |crc, byte| (0..8).fold(crc ^ u32::from(*byte), bit));
-    init[8..12].copy_from_slice(&crc32c.to_le_bytes());
-    rustix::net::sendto(&client, &init, SendFlags::empty(), &SocketAddr::new(NODE.parse().unwrap(), 0)).unwrap();
-
-    let mut packet = [0; 64];
-    rustix::net::recv(&server, &mut packet, RecvFlags::empty()).unwrap();
-    assert_eq!(packet[20..24], (4000_u32 << 16 | 80).to_be_bytes());
+    assert_eq!(rig.sctp_arrives_at(&pod, 9000), 80);
 }
 
 #[test]

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use crate::model::{DnsPolicy, Pod};
 use crate::node::PodSettings;
-use crate::sys::{Result, printable};
+use crate::sys::{Result, files, printable};
 
 pub const MAX_FILE_BYTES: u64 = 1 << 20;
 
@@ -78,6 +78,12 @@ pub fn resolv_conf(pod: &Pod, settings: &PodSettings, read: Read) -> Result<Reso
     }
     resolver.fit_limits(&mut warnings);
     Ok(ResolvConf { text: resolver.text(), warnings, provisional })
+}
+
+/// Those that the file names now, loopback ones included.
+pub fn name_servers(path: &Path) -> Vec<IpAddr> {
+    let file = files::read(path, MAX_FILE_BYTES).ok().flatten().unwrap_or_default();
+    Resolver::parse(&file).servers.iter().filter_map(|server| server.parse().ok()).collect()
 }
 
 /// A missing file is no error: a board's network may come up after its pods.

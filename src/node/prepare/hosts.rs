@@ -116,7 +116,11 @@ pub async fn await_name_servers(ctx: &PodContext) {
 }
 
 fn write_resolver(ctx: &PodContext) -> Result<()> {
-    let made = dns::resolv_conf(&ctx.pod, &ctx.facts.settings, &|path| files::read(path, dns::MAX_FILE_BYTES))?;
+    let mut settings = ctx.facts.settings.clone();
+    if settings.own_dns {
+        settings.cluster_dns.extend(ctx.facts.pod_cidr.and_then(net::Cidr::gateway).map(IpAddr::from));
+    }
+    let made = dns::resolv_conf(&ctx.pod, &settings, &|path| files::read(path, dns::MAX_FILE_BYTES))?;
     let (record, given) = (dir(ctx).join(GIVEN), if made.provisional { &made.text } else { FINAL });
     if holds(&record, given) {
         return Ok(());

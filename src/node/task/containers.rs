@@ -8,13 +8,17 @@ use super::jobs::Job;
 use super::{Message, PodTask, Shared, now};
 use crate::api::events::Subject;
 use crate::model::{Container, ContainerUser, LinuxContainerUser, Pod};
-use crate::node::lifecycle::{Exit, Input, Launch, Obstacle, ProbeKind, Run};
+use crate::node::lifecycle::{Cause, Exit, Input, Launch, Obstacle, ProbeKind, Run};
 use crate::node::probe::{self, Target};
 use crate::node::{PodContext, prepare, pull};
 use crate::runtime::{self, ContainerSpec, Keeper, Record, Sandbox, logs, signal_number};
-use crate::sys::clock::{Timestamp, Uptime};
+use crate::sys::clock::{Timestamp, Uptime, timeout};
 use crate::sys::pool::DISK;
+use crate::sys::task::Boxed;
 use crate::sys::{Result, files, mount, random_u64};
+
+/// The longest that a container waits for the Services' rules, as it starts or stops.
+const RULES_PATIENCE: Duration = Duration::from_secs(3);
 
 /// A running container, for a job to own.
 struct Aim {
@@ -134,7 +138,9 @@ impl PodTask {
 
     pub(super) fn run_hook(&mut self, index: usize, post_start: bool) {
         let Some(aim) = self.aim(index) else { return };
+        let drained = self.drained(!post_start);
         self.jobs.start(Job::Container(index), async move {
+            drained.await;
             let Some(target) = aim.target() else { return Message::Nothing };
             let hooks = target.container.lifecycle.as_deref();
             let result =
@@ -163,7 +169,24 @@ impl PodTask {
 
     pub(super) fn signal(&mut self, index: usize, signal: i32) {
         let Some(aim) = self.aim(index) else { return };
-        self.errand(async move { aim.keeper.signal(&aim.id, signal).await });
+        let drained = self.drained(signal != libc::SIGKILL);
+        self.errand(async move {
+            drained.await;
+            aim.keeper.signal(&aim.id, signal).await
+        });
+    }
+
+    /// Lets a terminating pod leave its Services first. That may take half of the grace period that is left.
+    fn drained(&self, is_asked_to_stop: bool) -> Boxed<'static, ()> {
+        let (node, state) = (self.shared.seats.node.clone(), self.life.state());
+        let ending =
+            state.ending.as_ref().filter(|it| is_asked_to_stop && matches!(it.cause, Cause::Deleted | Cause::Removed));
+        let wait = ending.map(|ending| ending.deadline.since(Uptime::now()) / 2).zip(state.pod_ip.parse().ok());
+        Box::pin(async move {
+            if let Some((limit, ip)) = wait {
+                timeout(limit.min(RULES_PATIENCE), node.gate.drained(ip)).await;
+            }
+        })
     }
 
     pub(super) fn discard(&mut self, id: String) {
@@ -200,6 +223,7 @@ async fn prepare_run(
 ) -> Result<(Box<Run>, Box<ContainerSpec>), Obstacle> {
     let node = shared.node();
     let image = pull::image_for(ctx, node.images(), container).await?;
+    timeout(RULES_PATIENCE, node.gate.caught_up()).await;
     if ctx.pod.spec.ephemeral_containers.iter().any(|added| added.name == container.name) {
         // It may be the first to mount one of the pod's volumes.
         shared.refresh_volumes().await.unwrap_or_else(|error| shared.warn("FailedMount", &error));
