@@ -3,11 +3,12 @@
 set -uo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
-readonly MAX_BINARY_BYTES=$((6 * 1024 * 1024))
+readonly ACTIONLINT=1.7.12
 readonly PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0 types-PyYAML==6.0.12.20261223)
-default_stages=(format scripts clippy test build arm32 peer conformance qemu)
+default_stages=(format scripts release clippy test build peer conformance qemu qemu32)
 
 export CORACLE_CACHE=${CORACLE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/coracle}
+export CORACLE_BUILDER=${CORACLE_BUILDER:-zig}
 export LAB=ci-$$ PATH=$PATH:/usr/sbin:/sbin PYTHONDONTWRITEBYTECODE=1 CARGO_INCREMENTAL=0
 
 stage_format() {
@@ -30,6 +31,14 @@ stage_scripts() {
     done
 }
 
+stage_release() {
+    local prefix=$CORACLE_CACHE/actionlint-$ACTIONLINT
+    need_debs shellcheck
+    [[ -x $prefix/bin/actionlint ]] || micromamba create --yes --quiet -p "$prefix" -c conda-forge "actionlint=$ACTIONLINT"
+    "$prefix/bin/actionlint" .github/workflows/*.yml
+    tests/builders
+}
+
 stage_clippy() {
     cargo clippy --locked --all-targets -- -D warnings
 }
@@ -39,11 +48,7 @@ stage_test() {
 }
 
 stage_build() {
-    need_binaries x86_64 aarch64
-}
-
-stage_build32() {
-    need_binaries armv7 armv6
+    need_binaries x86_64 aarch64 armv6
 }
 
 stage_arm32() {
@@ -72,9 +77,66 @@ stage_kubelet() {
 }
 
 stage_qemu() {
-    need_binaries aarch64
-    need_debs qemu-system-arm cpio kmod e2fsprogs
+    need_guest aarch64
     tests/qemu/run aarch64
+}
+
+stage_qemu32() {
+    need_guest armv6
+    tests/qemu/run armv6
+}
+
+stage_armv7() {
+    need_guest armv7
+    tests/qemu/run armv7
+}
+
+stage_unit-aarch64() {
+    unit_tests aarch64
+}
+
+stage_unit-armv7() {
+    unit_tests armv7
+}
+
+stage_unit-armv6() {
+    unit_tests armv6
+}
+
+stage_card-pi() {
+    need_guest aarch64
+    card pi
+}
+
+stage_card-pc() {
+    need_guest x86_64
+    need_debs qemu-system-x86 ovmf grub-common
+    card pc
+}
+
+stage_guest-conformance() {
+    need_guest aarch64
+    tests/qemu/join aarch64
+}
+
+stage_install() {
+    export CARGO_TARGET_DIR=$scratch/install
+    tests/install git
+    tests/install package
+}
+
+unit_tests() {
+    need_venv
+    need_emulators
+    need_debs qemu-user
+    cross/build --tests "$1"
+    tests/qemu/unit "$1"
+}
+
+card() {
+    need_debs squashfs-tools dosfstools mtools
+    cross/image "$1"
+    tests/qemu/boot-card "$1"
 }
 
 # The arguments are those of `lab node`.
@@ -126,18 +188,25 @@ need_python_tools() {
 
 # Builds each binary once in a run, and checks that it is static and small.
 need_binaries() {
-    local name headers
+    local name
     for name; do
         [[ -e $scratch/built-$name ]] && continue
         need_venv
         need_debs binutils
         cross/build "$name"
+        cross/verify "$name"
         touch "$scratch/built-$name"
-        headers=$(readelf --program-headers --dynamic "dist/coracle-$name")
-        [[ $headers != *INTERP* && $headers != *NEEDED* ]] || fail "dist/coracle-$name is not static"
-        (($(stat --format=%s "dist/coracle-$name") <= MAX_BINARY_BYTES)) ||
-            fail "dist/coracle-$name is larger than $MAX_BINARY_BYTES bytes"
     done
+}
+
+need_emulators() {
+    need_debs qemu-system-arm cpio kmod e2fsprogs binutils
+    tests/lab/lab install
+}
+
+need_guest() {
+    need_binaries "$1"
+    need_emulators
 }
 
 fail() {
@@ -180,7 +249,7 @@ main() {
         set +m
         if wait "$stage_group"; then verdict=ok; else verdict=FAILED status=1; fi
         end_stage || verdict=FAILED status=1
-        summary+=("$(printf '%-12s %-6s %4d s' "$stage" "$verdict" $((SECONDS - began)))")
+        summary+=("$(printf '%-18s %-6s %4d s' "$stage" "$verdict" $((SECONDS - began)))")
     done
     printf '\n==== summary ====\n'
     printf '%s\n' "${summary[@]}"

@@ -87,7 +87,7 @@ def push(repo: str, layers: list[bytes], tag: str = "1", arch: str = ARCH, **con
     return {**descriptor, "platform": target}
 
 
-def busybox_layer() -> bytes:
+def busybox_layer(program: Path = Path("/bin/busybox"), *more: Entry) -> bytes:
     applets = subprocess.check_output(["/bin/busybox", "--list"], text=True).split()
     return layer(
         *(entry(name) for name in ("bin/", "etc/", "home/", "root/", "var/")),
@@ -95,15 +95,19 @@ def busybox_layer() -> bytes:
         entry("home/app/", uid=1234, gid=2345),
         entry("etc/passwd", PASSWD),
         entry("etc/group", GROUP),
-        entry("bin/busybox", Path("/bin/busybox").read_bytes(), mode=0o755),
+        entry("bin/busybox", program.read_bytes(), mode=0o755),
         *(entry(f"bin/{name}", type=tarfile.SYMTYPE, linkname="busybox") for name in applets if name != "busybox"),
+        *more,
     )
 
 
 def push_all(pause: Path) -> None:
-    base = busybox_layer()
-    push("busybox", [base], Cmd=["sh"])
     push("pause", [layer(entry("pause", pause.read_bytes(), mode=0o755))], Entrypoint=["/pause"], User="65535:65535")
+    push_busybox_family(busybox_layer(), ARCH)
+
+
+def push_busybox_family(base: bytes, arch: str) -> None:
+    push("busybox", [base], arch=arch, Cmd=["sh"])
     lower = layer(
         entry("data/"),
         entry("data/kept", b"lower\n"),
@@ -126,7 +130,7 @@ def push_all(pause: Path) -> None:
         entry("data/hardlink", type=tarfile.LNKTYPE, linkname="data/replaced"),
         entry("data/symlink", type=tarfile.SYMTYPE, linkname="kept"),
     )
-    push("layers", [base, lower, upper], Cmd=["sh"])
+    push("layers", [base, lower, upper], arch=arch, Cmd=["sh"])
     script = (
         b"#!/bin/sh\ntrap 'echo got USR1; exit 0' USR1\n"
         b'echo "args=$* cwd=$(pwd) uid=$(id -u) gid=$(id -g) GREETING=$GREETING"\n'
@@ -135,6 +139,7 @@ def push_all(pause: Path) -> None:
     push(
         "config",
         [base, layer(entry("entrypoint", script, mode=0o755))],
+        arch=arch,
         Entrypoint=["/entrypoint"],
         Cmd=["default", "args"],
         WorkingDir="/home/app",
@@ -143,7 +148,7 @@ def push_all(pause: Path) -> None:
         StopSignal="SIGUSR1",
     )
     variants = [
-        push("multiarch", [base, layer(entry("arch", f"{arch}\n".encode()))], arch, arch, Cmd=["cat", "/arch"])
-        for arch in ("s390x", ARCH)
+        push("multiarch", [base, layer(entry("arch", f"{each}\n".encode()))], each, each, Cmd=["cat", "/arch"])
+        for each in ("s390x", arch)
     ]
     push_manifest("multiarch", "1", f"{OCI}.index.v1+json", manifests=variants)

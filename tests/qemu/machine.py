@@ -1,9 +1,8 @@
-"""A running guest, and a coracle node in it."""
+"""An emulated machine whose power can be cut, and the shell in it."""
 
 import base64
 import contextlib
-import json
-import shlex
+import re
 import shutil
 import socket
 import subprocess
@@ -11,28 +10,73 @@ import tempfile
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import Any
 
-from system import HERE, Target, run, system_for
+import debian
+import lan
+from host import run
+from system import HERE, system_for
+from targets import Target
 
-DEADLINE = 240.0  # for each wait: the processor is emulated, and the host may be busy
-MANIFESTS = "/etc/coracle/manifests"
+DEADLINE = 300.0  # for each wait: the processor is emulated, and the host may be busy
 
 
-class Guest:
-    """A machine with no network card, driven through a virtio serial port."""
+class Machine:
+    """One QEMU at a time. Its character device `link` leads to a shell that runs `guest/serve`."""
 
-    def __init__(self, link: socket.socket) -> None:
-        link.settimeout(DEADLINE)
-        self.link, self.answers = link, link.makefile("rb")
-        assert self.answers.readline() == b"ready\n", "the guest did not boot"
+    def __init__(self, console: Path) -> None:
+        self.console = console
+        self.qemu: subprocess.Popen[bytes] | None = None
+
+    def launch(self, command: list[str], link_options: str = "") -> None:
+        assert not self.qemu, "the machine is on already"
+        self.link, theirs = socket.socketpair()
+        self.link.settimeout(DEADLINE)
+        self.lines = self.link.makefile("rb")
+        link = f"socket,id=link,fd={theirs.fileno()}{link_options}"
+        with theirs:
+            self.qemu = subprocess.Popen(
+                [*command, "-display", "none", "-no-reboot", "-chardev", link],
+                stdin=subprocess.DEVNULL,
+                pass_fds=[theirs.fileno()],
+            )
+
+    def cut_power(self) -> None:
+        """Loses all that the guest has not yet sent to its disk. What it has sent stays, flushed or not."""
+        if self.qemu:
+            self.qemu.kill()
+            self.qemu.wait()
+            self.lines.close()
+            self.link.close()
+        self.qemu = None
+
+    @contextlib.contextmanager
+    def supervised(self) -> Iterator[None]:
+        """Ends QEMU whatever happens, and adds the console to an error."""
+        try:
+            yield
+        except Exception as error:
+            text = self.console.read_text(errors="replace") if self.console.exists() else ""
+            error.add_note(f"--- the console ---\n{text[-20000:]}")
+            raise
+        finally:
+            self.cut_power()
+
+    def read_until(self, pattern: str) -> re.Match[str]:
+        deadline = time.monotonic() + 3 * DEADLINE  # it may be a whole boot away
+        for line in self.lines:
+            if found := re.search(pattern, line.decode(errors="replace")):
+                return found
+            assert time.monotonic() < deadline, f"the guest has not said {pattern!r}"
+        raise AssertionError(f"the guest stopped before it said {pattern!r}")
+
+    def answer(self) -> tuple[int, str]:
+        code, output = self.read_until(r"@@ (\d+) (\S*)\r?\n").groups()
+        return int(code), base64.b64decode(output).decode(errors="replace")
 
     def attempt(self, script: str) -> tuple[int, str]:
         """Runs a script with `sh -e`, and returns its exit code and both its outputs."""
         self.link.sendall(base64.b64encode(script.encode()) + b"\n")
-        code, _, output = self.answers.readline().partition(b" ")
-        assert code, "the guest has stopped"
-        return int(code), base64.b64decode(output).decode(errors="replace")
+        return self.answer()
 
     def sh(self, script: str) -> str:
         code, output = self.attempt(script)
@@ -49,99 +93,59 @@ class Guest:
             assert time.monotonic() < deadline, f"gave up waiting on `{script}`, which ends with {code}:\n{output}"
             time.sleep(0.5)
 
+    def write(self, path: str, text: str) -> None:
+        """Puts a file in place whole."""
+        encoded = base64.b64encode(text.encode()).decode()
+        self.sh(f"mkdir -p $(dirname {path}); echo {encoded} | base64 -d >/tmp/draft; mv /tmp/draft {path}")
+
+
+class Guest(Machine):
+    """A target's test system, with one link to the LAN. Its disk lasts across `cut_power` and `power_on`."""
+
+    def __init__(
+        self,
+        target: Target,
+        binary: Path,
+        folder: Path,
+        memory_mib: int = 0,
+        kernel_arguments: str = "",
+        root_in_initramfs: bool = False,
+    ) -> None:
+        super().__init__(folder / "console")
+        self.target, self.disk = target, folder / "disk"
+        system, root = system_for(target), folder / "root"
+        shutil.copytree(system / "root", root, symlinks=True)
+        for name in ("init", "serve"):
+            shutil.copy(HERE / "guest" / name, root)
+        shutil.copy(binary, root / "usr/bin/coracle")
+        (root / "etc/coracle").mkdir()
+        (root / "etc/coracle/registries.yaml").write_text(lan.REGISTRIES_FILE)
+        (root / "etc/resolv.conf").write_text(f"nameserver {lan.HOST}\n")
+        initramfs = folder / "initramfs" if root_in_initramfs else system / "initramfs"
+        if root_in_initramfs:
+            initramfs.write_bytes(debian.initramfs(root))
+        run("mkfs.ext4", "-q", "-E", "lazy_itable_init=0,lazy_journal_init=0", "-d", root, self.disk, "2G")
+        #: QEMU's options, which a test may change before the next `power_on`.
+        self.options = {
+            "-m": memory_mib or target.guest_memory_mib,
+            "-serial": f"file:{self.console}",
+            "-kernel": system / "kernel",
+            "-initrd": initramfs,
+            "-append": f"console={target.console} quiet panic=-1 cryptomgr.notests {kernel_arguments}",
+            "-drive": f"file={self.disk},format=raw,if=virtio,cache=unsafe",
+            "-netdev": lan.NETDEV,
+        }
+
+    def power_on(self) -> None:
+        command = [*self.target.qemu_system.split(), *(str(word) for pair in self.options.items() for word in pair)]
+        for device in ("virtio-serial-pci", "virtserialport,chardev=link", "virtio-net-pci,netdev=lan,romfile="):
+            command += ["-device", device]
+        self.launch(command)
+        self.answer()
+        self.sh(f"ip address add {lan.GUEST}/24 dev eth0; ip link set eth0 up; ip route add default via {lan.HOST}")
+
 
 @contextlib.contextmanager
-def boot(target: Target, binary: Path, memory_mib: int = 512, kernel_arguments: str = "") -> Iterator[Guest]:
-    system = system_for(target)
+def scratch() -> Iterator[Path]:
     with tempfile.TemporaryDirectory(prefix="coracle-guest-") as folder:
-        root, disk, console = (Path(folder, name) for name in ("root", "disk", "console"))
-        shutil.copytree(system / "root", root)
-        shutil.copy(HERE / "guest/init", root)
-        shutil.copy(binary, root / "usr/bin/coracle")
-        run("mkfs.ext4", "-q", "-d", root, disk, "512M")
-        ours, theirs = socket.socketpair()
-        options = {
-            "-m": memory_mib,
-            "-display": "none",
-            "-nic": "none",
-            "-serial": f"file:{console}",
-            "-kernel": system / "kernel",
-            "-initrd": system / "initramfs",
-            "-append": f"console={target.console} quiet panic=-1 cryptomgr.notests {kernel_arguments}",
-            "-drive": f"file={disk},format=raw,if=virtio,cache=unsafe",
-            "-chardev": f"socket,id=control,fd={theirs.fileno()}",
-        }
-        command = [*target.qemu.split(), "-no-reboot", *(str(word) for pair in options.items() for word in pair)]
-        command += ["-device", "virtio-serial-pci", "-device", "virtserialport,chardev=control"]
-        with ours, subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[theirs.fileno()]) as qemu:
-            theirs.close()
-            try:
-                yield Guest(ours)
-            except Exception as error:
-                error.add_note(
-                    f"--- the console ---\n{console.read_text(errors='replace') if console.exists() else ''}"
-                )
-                raise
-            finally:
-                qemu.kill()
-
-
-class Node:
-    """coracle with its default folders. Pods go by the names in their manifests."""
-
-    def __init__(self, guest: Guest) -> None:
-        self.guest = guest
-        guest.sh(f"rm -rf /var/lib/coracle /var/log/pods /tmp/agent.log {MANIFESTS}; mkdir -p {MANIFESTS}")
-        self.before = self.traces()
-
-    def start(self) -> None:
-        self.guest.sh("setsid coracle run >>/tmp/agent.log 2>&1 & echo $! >/tmp/agent.pid")
-        self.guest.wait("coracle pods")
-
-    def kill(self) -> None:
-        self.guest.sh("kill -9 $(cat /tmp/agent.pid)")
-        self.guest.wait("test ! -e /proc/$(cat /tmp/agent.pid)/exe")
-
-    def add(self, name: str, script: str, pod: dict[str, object] | None = None, **container: object) -> None:
-        """A pod that runs `script` once, in a container called `main` on the guest's own busybox."""
-        main = {"name": "main", "image": "host", "command": ["sh", "-ec", script], **container}
-        spec = {"restartPolicy": "Never", "terminationGracePeriodSeconds": 1, "containers": [main], **(pod or {})}
-        manifest = json.dumps({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec})
-        self.guest.sh(f"printf %s {shlex.quote(manifest)} >/tmp/draft; mv /tmp/draft {MANIFESTS}/{name}.json")
-
-    def status(self, name: str, phase: str) -> Any:
-        """Waits for the pod to reach `phase`."""
-
-        def pick(listing: str) -> Any:
-            pods = {pod["metadata"]["name"]: pod["status"] for pod in json.loads(listing)["items"]}
-            return pods.get(f"{name}-guest", {})
-
-        settled = (phase, "Succeeded", "Failed")
-        status = pick(self.guest.wait("coracle pods -o json", lambda listing: pick(listing).get("phase") in settled))
-        assert status["phase"] == phase, f"{status}\n{self.guest.attempt(f'coracle logs {name}-guest')[1]}"
-        return status
-
-    def run(self, name: str, script: str, pod: dict[str, object] | None = None, **container: object) -> str:
-        """Adds a pod, and returns its log once it has succeeded."""
-        self.add(name, script, pod, **container)
-        self.status(name, "Succeeded")
-        return self.guest.sh(f"coracle logs {name}-guest")
-
-    def exec(self, name: str, script: str) -> tuple[int, str]:
-        return self.guest.attempt(f"coracle exec {name}-guest -- sh -ec {shlex.quote(script)}")
-
-    def traces(self) -> str:
-        """The guest's cgroups, links, mounts and programs."""
-        return self.guest.sh(TRACES)
-
-    def reset(self) -> None:
-        self.guest.sh("coracle reset")
-        self.guest.wait(TRACES, lambda traces: traces == self.before)
-
-
-TRACES = """
-find /sys/fs/cgroup -type d
-ls /sys/class/net
-cut -d' ' -f2 /proc/mounts
-for process in /proc/[0-9]*; do if [ -e $process/exe ]; then cat $process/comm || true; fi; done
-"""
+        yield Path(folder)

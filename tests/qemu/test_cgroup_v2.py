@@ -2,7 +2,9 @@
 
 import re
 
-from machine import Node
+import fixtures
+import images
+from node import Node
 
 
 def test_a_pod_runs_on_a_pure_v2_hierarchy(node: Node) -> None:
@@ -48,6 +50,29 @@ def test_the_default_seccomp_profile_filters(node: Node) -> None:
     assert "refused" in node.guest.sh("coracle logs threads-guest")
 
 
+def test_seccomp_denies_keyctl_in_each_instruction_set(node: Node) -> None:
+    # The shell's session keyring is the container's own. glibc's loader needs ARM's private calls to get that far.
+    script = "cat /platform; if keyctl rdescribe @s 2>&1 >/dev/null; then echo allowed; fi"
+    confined = {"seccompProfile": {"type": "RuntimeDefault"}}
+    for platform in sorted({node.guest.target.platform, "arm/v7"}):
+        name = platform.replace("/", "")
+        image = fixtures.push(name, [platform])
+        assert node.run(f"free-{name}", script, image=image) == f"{platform}\nallowed\n"
+        log = node.run(f"confined-{name}", script, image=image, securityContext=confined)
+        assert re.fullmatch(rf"{platform}\nkeyctl_describe\w*: Operation not permitted\n", log), log
+
+
+def test_a_pull_takes_the_best_variant(node: Node) -> None:
+    everything = ["amd64", "arm/v5", "arm/v8", "arm/v6", "arm64", "arm/v7"]
+    assert node.run("best", "cat /platform", image=fixtures.push("best", everything)) == (
+        f"{node.guest.target.platform}\n"
+    )
+    older = fixtures.push("older", ["amd64", "arm/v5", "arm/v6"])
+    assert node.run("older", "cat /platform", image=older) == "arm/v6\n"
+    code, refusal = node.guest.attempt(f"coracle image pull {fixtures.push('foreign', ['amd64', 's390x'])}")
+    assert code == 1 and "linux/amd64" in refusal and "linux/s390x" in refusal, refusal
+
+
 def test_exec_joins_the_container(node: Node) -> None:
     context = {"runAsUser": 1234, "seccompProfile": {"type": "RuntimeDefault"}}
     node.add("host", "exec sleep 3600", securityContext=context, resources={"limits": {"memory": "48Mi"}})
@@ -74,3 +99,32 @@ def test_a_container_outlives_the_agent(node: Node) -> None:
     node.start()
     after = node.status("steady", "Running")["containerStatuses"][0]["containerID"], node.guest.sh("pidof sleep")
     assert after == before
+
+
+def test_a_layer_is_whole_or_absent_after_a_power_cut(node: Node) -> None:
+    guest, layers = node.guest, "/var/lib/coracle/images/layers"
+    contents = {f"{number:04}": f"{number}\n".encode() * 200 for number in range(400)}
+    want = images.digest(b"".join(contents.values())).removeprefix("sha256:")
+    done, cut = (
+        fixtures.push(name, [guest.target.platform], *(images.entry(f"{name}/{n}", d) for n, d in contents.items()))
+        for name in ("done", "cut")
+    )
+    guest.sh("sync")  # the guest's own files
+    guest.sh(f"coracle image pull {done}")
+    # The second pull is frozen with part of its layer written, and none of that flushed.
+    guest.sh(f"""
+        coracle image pull {cut} >/dev/null 2>&1 &
+        until [ -n "$(find /var/lib/coracle/images -path '*/cut/0001')" ] || [ ! -e /proc/$!/exe ]; do :; done
+        kill -STOP $! || true
+    """)
+    guest.cut_power()
+    guest.power_on()
+
+    assert done.removesuffix(":1") in guest.sh("coracle image ls")
+    folders = guest.sh(f"find {layers} -name done -type d -o -name cut -type d").split()
+    assert folders, "the finished pull was lost"
+    for folder in folders:
+        assert guest.sh(f"cat {folder}/* | sha256sum").startswith(want), f"{folder} is damaged"
+    node.start()
+    assert node.run("done", "cat /done/* | sha256sum", image=done, imagePullPolicy="Never").startswith(want)
+    assert node.run("cut", "cat /cut/* | sha256sum", image=cut).startswith(want)
