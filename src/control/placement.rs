@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::model::{ContainerPort, Pod, ResourceList, ResourceRequirements, StringMap, Taint, TaintEffect, has_labels};
+use crate::model::{Pod, ResourceList, ResourceRequirements, StringMap, Taint, TaintEffect, has_labels};
 
 pub const CPU: &str = "cpu";
 pub const MEMORY: &str = "memory";
@@ -103,20 +103,9 @@ pub fn matches_node(pod: &Pod, node_name: &str, labels: &StringMap) -> Result<()
     if pod.spec.node_name.is_empty() || pod.spec.node_name == node_name { Ok(()) } else { Err(Misfit::NodeName) }
 }
 
-/// The ports that the pod holds on its node for as long as it runs.
-pub fn host_ports(pod: &Pod) -> impl Iterator<Item = &ContainerPort> {
-    let sidecars = pod.spec.init_containers.iter().filter(|container| container.is_sidecar());
-    sidecars.chain(&pod.spec.containers).flat_map(|container| &container.ports).filter(|port| port.host_port != 0)
-}
-
 pub fn fits_ports(pod: &Pod, others: &[&Pod]) -> Result<(), Misfit> {
-    let everywhere = |port: &ContainerPort| matches!(port.host_ip.as_str(), "" | "0.0.0.0");
-    let clash = |a: &ContainerPort, b: &ContainerPort| {
-        (a.host_port, a.protocol) == (b.host_port, b.protocol)
-            && (a.host_ip == b.host_ip || everywhere(a) || everywhere(b))
-    };
-    let taken = |port| others.iter().any(|other| host_ports(other).any(|held| clash(port, held)));
-    if host_ports(pod).any(taken) { Err(Misfit::NodePorts) } else { Ok(()) }
+    let taken = |port| others.iter().any(|other| other.spec.host_ports().any(|held| held.clashes(port)));
+    if pod.spec.host_ports().any(taken) { Err(Misfit::NodePorts) } else { Ok(()) }
 }
 
 /// Only taints with one of `effects` count.

@@ -209,6 +209,15 @@ views! {
 
 pub type AppArmorProfile = SeccompProfile;
 
+impl ContainerPort {
+    /// Whether one node cannot give both their host ports.
+    pub fn clashes(&self, other: &Self) -> bool {
+        let everywhere = |port: &Self| matches!(port.host_ip.as_str(), "" | "0.0.0.0");
+        (self.host_port, self.protocol) == (other.host_port, other.protocol)
+            && (self.host_ip == other.host_ip || everywhere(self) || everywhere(other))
+    }
+}
+
 impl Container {
     /// For an init container: whether it keeps running beside the ordinary ones.
     pub fn is_sidecar(&self) -> bool {

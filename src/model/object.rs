@@ -61,6 +61,12 @@ impl Object {
         Ok(Self { kind: field(value, "kind")?, metadata: field(value, "metadata")?, json: Json::new(value)? })
     }
 
+    /// Shares text that is already compact, with sorted keys.
+    pub fn from_json(json: Arc<str>) -> Result<Self> {
+        let value = serde_json::from_str(&json)?;
+        Ok(Self { kind: field(&value, "kind")?, metadata: field(&value, "metadata")?, json: Json(json) })
+    }
+
     pub fn json(&self) -> &str {
         &self.json.0
     }

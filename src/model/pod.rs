@@ -4,8 +4,8 @@ use serde_json::Value;
 
 use super::object::{Json, field};
 use super::{
-    Affinity, AppArmorProfile, Container, LocalObjectReference, ObjectMeta, PodStatus, ResourceList,
-    ResourceRequirements, SeLinuxOptions, SeccompProfile, StringMap, Toleration, Volume,
+    Affinity, AppArmorProfile, Container, ContainerPort, LocalObjectReference, ObjectMeta, PodStatus, QosClass,
+    ResourceList, ResourceRequirements, SeLinuxOptions, SeccompProfile, StringMap, Toleration, Volume,
 };
 use crate::sys::{Result, sha256_hex};
 
@@ -85,6 +85,31 @@ impl Pod {
 }
 
 impl PodSpec {
+    /// The ports that the pod holds on its node for as long as it runs.
+    pub fn host_ports(&self) -> impl Iterator<Item = &ContainerPort> {
+        let sidecars = self.init_containers.iter().filter(|container| container.is_sidecar());
+        sidecars.chain(&self.containers).flat_map(|container| &container.ports).filter(|port| port.host_port != 0)
+    }
+
+    pub fn qos(&self) -> QosClass {
+        let positive =
+            |list: &ResourceList, name: &str| list.get(name).map(|amount| amount.milli()).filter(|amount| *amount > 0);
+        let class = |resources: &ResourceRequirements| match ["cpu", "memory"]
+            .map(|name| (positive(&resources.requests, name), positive(&resources.limits, name)))
+        {
+            [(None, None), (None, None)] => QosClass::BestEffort,
+            pairs if pairs.iter().all(|(request, limit)| limit.is_some() && request == limit) => QosClass::Guaranteed,
+            _ => QosClass::Burstable,
+        };
+        match class(&self.resources) {
+            QosClass::BestEffort => (self.init_containers.iter().chain(&self.containers))
+                .map(|container| class(&container.resources))
+                .reduce(|all, next| if all == next { all } else { QosClass::Burstable })
+                .unwrap_or_default(),
+            own => own,
+        }
+    }
+
     /// The most of each resource that the containers need at any one time, by the list that `pick` chooses.
     /// It leaves out the overhead and the pod's own resources.
     pub fn container_totals(&self, pick: fn(&ResourceRequirements) -> &ResourceList) -> ResourceList {

@@ -1,6 +1,5 @@
 //! The node: each pod's lifecycle, volumes, probes and status, and the link to a cluster.
 
-mod bell;
 pub mod cluster;
 mod context;
 mod facts;

@@ -6,9 +6,9 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use super::bell::Bell;
 use super::{Facts, Node, prepare};
 use crate::model::Pod;
+use crate::sys::bell::Bell;
 
 #[derive(Default)]
 pub struct Seat {

@@ -1,6 +1,6 @@
 //! The kinds that the store serves, and what sets each apart.
 
-use crate::api::{self, Resource};
+use crate::api::{self, Address, Failure, Reply, Resource};
 
 pub struct Kind {
     pub resource: &'static Resource,
@@ -147,6 +147,21 @@ impl Kind {
     /// The kind that an object or an owner reference names, if it is served.
     pub fn named(api_version: &str, name: &str) -> Option<&'static Self> {
         KINDS.iter().find(|kind| kind.resource.kind == name && kind.resource.api_version == api_version)
+    }
+
+    /// The kind at an address, if the store serves such an address.
+    pub(super) fn at(at: &Address) -> Reply<&'static Self> {
+        let serves = |kind: &&Self| {
+            (kind.namespaced || at.namespace.is_empty())
+                && (at.subresource.is_empty() || kind.subresources.contains(&at.subresource))
+        };
+        let unserved = || format!("the server could not find the requested resource: {at} {}", at.subresource);
+        Self::of(at.resource).filter(serves).ok_or_else(|| Failure::new(Failure::NOT_FOUND, unserved().trim_end()))
+    }
+
+    /// Its place in `KINDS`.
+    pub(super) fn index(&self) -> usize {
+        KINDS.iter().position(|kind| kind.is(self.resource)).unwrap_or(0)
     }
 
     pub(super) fn is(&self, resource: &Resource) -> bool {

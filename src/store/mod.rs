@@ -1,23 +1,43 @@
-//! The embedded store.
+//! The embedded store: the objects of a standalone node, with the API server's rules for changing them.
+//!
+//! A write is a pure `plan` and then a `commit`. Reads, lists and watches never leave RAM.
 
+mod commit;
+mod disk;
+mod history;
 mod kinds;
+mod local;
+mod locate;
+mod open;
 pub mod patch;
+mod plan;
+mod refuse;
+mod select;
+mod state;
+#[cfg(test)]
+pub mod tests;
+mod tree;
+mod watch;
 
+use std::cell::{Cell, RefCell};
 use std::net::IpAddr;
 use std::ops::RangeInclusive;
+use std::path::PathBuf;
+use std::rc::Rc;
 use std::sync::Arc;
 
 pub use kinds::{KINDS, Kind};
+pub use locate::Location;
 pub use patch::PatchType;
+use plan::{Origin, Request};
 use serde_json::Value;
+pub use watch::{Event, Follower, Start};
 
-use crate::api::events::Recorder;
-use crate::api::{Address, Api, Failure, Page, Reply, Selector, Watch};
-use crate::model::Object;
+use crate::api::{self, Address, Failure, Reply, Selector};
 use crate::net::Cidr;
-use crate::sys::Result;
-use crate::sys::dirs::Dirs;
+use crate::sys::bell::Bell;
 use crate::sys::task::Boxed;
+use crate::sys::{Error, Result};
 
 /// The annotation that a claim gets when a client deletes it. No writer can set or remove it.
 pub const ERASE: &str = "coracle/erase";
@@ -29,6 +49,16 @@ pub type Json = Arc<str>;
 pub struct Settings {
     pub service_cidr: Cidr,
     pub node_ports: RangeInclusive<u16>,
+}
+
+impl Settings {
+    pub fn set_service_cidr(&mut self, range: Cidr) -> Result<()> {
+        if !range.network().is_ipv4() || !(8..=28).contains(&range.prefix()) {
+            return Err(Error::new("Services need an IPv4 range from /8 to /28").remedy("Write it like 10.96.0.0/16."));
+        }
+        self.service_cidr = range;
+        Ok(())
+    }
 }
 
 impl Default for Settings {
@@ -80,111 +110,82 @@ pub struct Listing {
     pub next: String,
 }
 
-/// Where a watch begins.
-#[derive(Clone, Copy, Debug)]
-pub enum Start<'a> {
-    /// After this version. Empty or `0` begins with an `ADDED` for everything that exists.
-    Version(&'a str),
-    /// `sendInitialEvents=true`: everything that exists, and then a bookmark that says so.
-    InitialEvents,
-    /// `sendInitialEvents=false` with no version.
-    Now,
-}
-
-#[derive(Debug)]
-pub struct Event {
-    /// `ADDED`, `MODIFIED`, `DELETED` or `BOOKMARK`.
-    pub kind: &'static str,
-    pub json: Json,
-}
-
-pub struct Follower;
-
-impl Follower {
-    /// Fails with 410 once it has fallen too far behind. Dropping the future loses nothing.
-    pub async fn next(&self) -> Reply<Event> {
-        not_yet()
-    }
-
-    /// Completes once the store has given this watcher up, for a caller that is stuck writing to it.
-    pub async fn dropped(&self) {}
-
-    /// A `BOOKMARK` for the version reached, unless initial events are still to come.
-    pub fn bookmark(&self) -> Option<Event> {
-        None
-    }
-}
-
-/// Where a pod is to be reached. It prints as `10.0.0.5:8080`, or as the bare address.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Location {
-    pub https: bool,
-    pub ip: IpAddr,
-    pub port: Option<u16>,
-}
-
 #[derive(Clone)]
-pub struct Store;
+pub struct Store(Rc<Shared>);
 
-fn not_yet<T>() -> Reply<T> {
-    Err(Failure::new(503, "the store is not ready"))
+struct Shared {
+    settings: Settings,
+    folder: PathBuf,
+    state: RefCell<state::State>,
+    /// Versions stay below this.
+    ceiling: Cell<u64>,
+    /// Whether the disk knows of the ceiling.
+    is_reserved: Cell<bool>,
+    /// Rung while nobody has the turn to write to disk.
+    turn: Bell,
+    flight: RefCell<Option<commit::Flight>>,
+    /// Stands in for a slow disk: each write to it first waits for a message.
+    #[cfg(test)]
+    gate: RefCell<Option<async_channel::Receiver<()>>>,
 }
 
 impl Store {
-    pub async fn open(_dirs: &Dirs, _settings: Settings, _events: Recorder) -> Result<Self> {
-        Ok(Self)
-    }
-
     /// An object, or its `status`, `scale` or `ephemeralcontainers`.
-    pub fn read(&self, _at: &Address) -> Reply<Json> {
-        not_yet()
+    pub fn read(&self, at: &Address) -> Reply<Json> {
+        let (kind, name, state) = (Kind::at(at)?, at.name.as_deref().unwrap_or(""), self.0.state.borrow());
+        let entry = state.entry(kind, &state::key(&at.namespace, name));
+        let json = entry.map(|entry| &entry.json).ok_or_else(|| refuse::not_found(at.resource, name));
+        match at.subresource {
+            "" | "status" | "ephemeralcontainers" => json.cloned(),
+            "scale" => Ok(plan::scale_of(&tree::parse(json?)).to_string().into()),
+            _ => Err(plan::not_allowed(at)),
+        }
     }
 
     /// One page of at most `limit` objects, or all if it is 0. `next` is empty for the first.
-    pub fn select(&self, _at: &Address, _selector: &Selector, _limit: usize, _next: &str) -> Reply<Listing> {
-        not_yet()
+    pub fn select(&self, at: &Address, selector: &Selector, limit: usize, next: &str) -> Reply<Listing> {
+        select::page(&self.0.state.borrow(), &select::Filter::new(at, selector)?, limit, next)
     }
 
-    pub fn follow(&self, _at: &Address, _selector: &Selector, _start: Start) -> Reply<Follower> {
-        not_yet()
+    /// A client's write, which is on disk before it is answered. Dropping the future makes all of it or none.
+    pub async fn write(&self, at: &Address, write: Write<'_>, options: Options) -> Reply<Answer> {
+        self.carry_out(Request { at, write, options, origin: Origin::Client }).await
     }
 
-    /// A client's write, which is on disk before it is answered.
-    pub async fn write(&self, _at: &Address, _write: Write<'_>, _options: Options) -> Reply<Answer> {
-        not_yet()
+    fn carry_out<'a>(&'a self, request: Request<'a>) -> Boxed<'a, Reply<Answer>> {
+        Box::pin(async move {
+            let answer = self.submit(&request).await?;
+            let is_furniture = match request.at.name.as_deref() {
+                Some("kubernetes") => *request.at.resource == api::SERVICES,
+                Some("kube-node-lease") => *request.at.resource == api::NAMESPACES,
+                _ => false,
+            };
+            if is_furniture {
+                self.furnish().await;
+            }
+            Ok(answer)
+        })
     }
 
     /// A client's deletion of all that the selector matches. `how` is a v1 `DeleteOptions`, or null.
-    pub async fn delete_collection(&self, _at: &Address, _: &Selector, _how: &Value, _: Options) -> Reply<Listing> {
-        not_yet()
-    }
-
-    /// `id` is `name`, `name:port` or `scheme:name:port`.
-    pub fn locate(&self, _namespace: &str, _id: &str) -> Reply<Location> {
-        not_yet()
-    }
-}
-
-impl Api for Store {
-    fn get<'a>(&'a self, _: &'a Address) -> Boxed<'a, Reply<Object>> {
-        Box::pin(async { not_yet() })
-    }
-    fn list<'a>(&'a self, _: &'a Address, _: &'a Selector, _: &'a str) -> Boxed<'a, Reply<Page>> {
-        Box::pin(async { not_yet() })
-    }
-    fn watch(&self, _: &Address, _: &Selector, _: &str) -> Reply<Watch> {
-        not_yet()
-    }
-    fn create<'a>(&'a self, _: &'a Address, _: &'a Value) -> Boxed<'a, Reply<Object>> {
-        Box::pin(async { not_yet() })
-    }
-    fn update<'a>(&'a self, _: &'a Address, _: &'a Value) -> Boxed<'a, Reply<Object>> {
-        Box::pin(async { not_yet() })
-    }
-    fn patch<'a>(&'a self, _: &'a Address, _: &'a Value) -> Boxed<'a, Reply<Object>> {
-        Box::pin(async { not_yet() })
-    }
-    fn delete<'a>(&'a self, _: &'a Address, _: &'a Value) -> Boxed<'a, Reply<()>> {
-        Box::pin(async { not_yet() })
+    pub async fn delete_collection(
+        &self,
+        at: &Address,
+        selector: &Selector,
+        how: &Value,
+        options: Options,
+    ) -> Reply<Listing> {
+        if *at.resource == api::NAMESPACES || (Kind::at(at)?.namespaced && at.namespace.is_empty()) {
+            return Err(plan::not_allowed(at));
+        }
+        let listing = self.select(at, selector, 0, "")?;
+        for json in &listing.items {
+            let one = at.resource.named(&at.namespace, tree::text(&tree::parse(json), "metadata.name"));
+            match self.write(&one, Write::Delete(how), options).await {
+                Ok(_) | Err(Failure { code: Failure::NOT_FOUND, .. }) => {}
+                Err(failure) => return Err(failure),
+            }
+        }
+        Ok(listing)
     }
 }

@@ -149,7 +149,7 @@ impl Options {
             "system-reserved" => self.reserved[0] = reserved(text)?,
             "kube-reserved" => self.reserved[1] = reserved(text)?,
             "api-listen" => self.api.read_flag(text)?,
-            "service-cidr" => self.store.service_cidr = parse(text)?,
+            "service-cidr" => self.store.set_service_cidr(parse(text)?)?,
             "service-node-port-range" => self.store.node_ports = port_range(text)?,
             "kubeconfig" => self.cluster.kubeconfig = path(),
             "bootstrap-kubeconfig" => self.cluster.bootstrap_kubeconfig = path(),

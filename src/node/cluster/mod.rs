@@ -29,12 +29,12 @@ pub use serving::ServingCertificate;
 use subnet::{Report, Subnet};
 
 use super::Node;
-use super::bell::Bell;
 use crate::api::events::Subject;
 use crate::api::{Api, Remote};
 use crate::config::Source;
 use crate::model::Taint;
 use crate::net::Cidr;
+use crate::sys::bell::Bell;
 use crate::sys::task::{Task, spawn};
 
 #[derive(Default)]

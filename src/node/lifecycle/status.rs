@@ -31,7 +31,7 @@ impl Lifecycle {
             pod_ip: pod_ip.to_owned(),
             pod_ips: list(pod_ip),
             start_time: Some(self.state.start_time),
-            qos_class: Some(prepare::qos(&pod)),
+            qos_class: Some(pod.spec.qos()),
             ..PodStatus::default()
         };
         for (index, role, container) in members(&pod) {

@@ -7,7 +7,6 @@ use std::path::{Path, PathBuf};
 
 use super::{dns, sysctls};
 use crate::api::events::Subject;
-use crate::control::placement;
 use crate::model::{Pod, Protocol};
 use crate::net::{self, HostPort};
 use crate::node::PodContext;
@@ -72,7 +71,7 @@ pub fn sandbox(ctx: &PodContext) -> Result<SandboxSpec> {
 
 /// The ports to forward. A `hostNetwork` pod listens on the node itself and needs none.
 pub fn host_ports(pod: &Pod) -> Vec<HostPort> {
-    let ports = placement::host_ports(pod).filter(|_| !pod.spec.host_network).filter_map(|port| {
+    let ports = pod.spec.host_ports().filter(|_| !pod.spec.host_network).filter_map(|port| {
         Some(HostPort {
             protocol: match port.protocol {
                 Protocol::Tcp => net::Protocol::Tcp,

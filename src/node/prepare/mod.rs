@@ -20,7 +20,7 @@ pub use admission::admit;
 pub use container::container;
 pub use dns::name_servers;
 pub use hosts::{await_name_servers, host_ports, sandbox, write_network_files};
-pub use resources::{container_cgroup, pod_cgroup, pod_limit, pod_resources, qos, qos_cgroups};
+pub use resources::{container_cgroup, pod_cgroup, pod_limit, pod_resources, qos_cgroups};
 pub use security::run_as_user;
 pub use sources::{LastFetched, pull_credentials};
 pub use termination::termination_message;

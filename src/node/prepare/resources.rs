@@ -21,25 +21,8 @@ fn positive(list: &ResourceList, resource: &str) -> Option<i64> {
     amount(list, resource).filter(|amount| *amount > 0)
 }
 
-pub fn qos(pod: &Pod) -> QosClass {
-    let class = |resources: &ResourceRequirements| match [CPU, MEMORY]
-        .map(|name| (positive(&resources.requests, name), positive(&resources.limits, name)))
-    {
-        [(None, None), (None, None)] => QosClass::BestEffort,
-        pairs if pairs.iter().all(|(request, limit)| limit.is_some() && request == limit) => QosClass::Guaranteed,
-        _ => QosClass::Burstable,
-    };
-    match class(&pod.spec.resources) {
-        QosClass::BestEffort => sized_containers(pod)
-            .map(|container| class(&container.resources))
-            .reduce(|all, next| if all == next { all } else { QosClass::Burstable })
-            .unwrap_or_default(),
-        own => own,
-    }
-}
-
 pub fn pod_cgroup(pod: &Pod) -> String {
-    match qos(pod) {
+    match pod.spec.qos() {
         QosClass::Guaranteed => format!("pod{}", pod.key()),
         QosClass::Burstable => format!("{BURSTABLE}/pod{}", pod.key()),
         QosClass::BestEffort => format!("{BEST_EFFORT}/pod{}", pod.key()),
@@ -52,13 +35,13 @@ pub fn container_cgroup(pod: &Pod, id: &str) -> String {
 
 /// The cgroups that hold the two lower classes. Each competes with Guaranteed pods by what its pods request.
 pub fn qos_cgroups(active: &[Arc<Pod>]) -> [(&'static str, Resources); 2] {
-    let burstable = active.iter().filter(|pod| qos(pod) == QosClass::Burstable);
+    let burstable = active.iter().filter(|pod| pod.spec.qos() == QosClass::Burstable);
     let requested = burstable.fold(0i64, |sum, pod| sum.saturating_add(placement::request(pod, CPU)));
     [(BURSTABLE, cgroup_values(requested, None, None)), (BEST_EFFORT, cgroup_values(0, None, None))]
 }
 
 pub fn pod_resources(pod: &Pod, facts: &Facts) -> Resources {
-    let request = if qos(pod) == QosClass::BestEffort { 0 } else { placement::request(pod, CPU) };
+    let request = if pod.spec.qos() == QosClass::BestEffort { 0 } else { placement::request(pod, CPU) };
     Resources {
         pids: facts.settings.pod_pids_limit,
         ..cgroup_values(request, pod_limit(pod, CPU), pod_limit(pod, MEMORY))
@@ -95,7 +78,7 @@ fn cgroup_values(milli_request: i64, milli_limit: Option<i64>, memory: Option<i6
 
 /// The less of the machine's memory a container asked for, the sooner it is killed.
 pub fn oom_score(pod: &Pod, container: &Container, machine_bytes: i64) -> i32 {
-    match qos(pod) {
+    match pod.spec.qos() {
         _ if pod.is_critical() && pod.spec.priority_class_name == "system-node-critical" => return PROTECTED_OOM_SCORE,
         QosClass::Guaranteed => return PROTECTED_OOM_SCORE,
         QosClass::BestEffort => return 1000,

@@ -64,7 +64,7 @@ fn refuse(seats: &Seats, pod: &Pod, refusal: &prepare::Refusal) -> PodStatus {
         reason: refusal.reason.clone(),
         message: format!("Pod was rejected: {}", refusal.message),
         start_time: Some(Timestamp::now()),
-        qos_class: Some(prepare::qos(pod)),
+        qos_class: Some(pod.spec.qos()),
         ..PodStatus::default()
     }
 }

@@ -12,7 +12,6 @@ use std::time::Duration;
 use smol::future::{FutureExt, pending};
 use smol::lock::Mutex;
 
-use super::bell::Bell;
 use super::ledger::{Inherited, Ledger};
 use super::lifecycle::{Action, Cause, Input, Lifecycle, Now, Obstacle, Run, State};
 use super::seats::{Seat, Seats};
@@ -21,6 +20,7 @@ use super::{ContainerView, Node, PodContext, PodRuntime, PodView, prepare};
 use crate::api::events::Subject;
 use crate::model::{Pod, PodStatus, ToJson};
 use crate::runtime::{ContainerSpec, Record, Sandbox};
+use crate::sys::bell::Bell;
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::pool::DISK;
 use crate::sys::task::{Task, spawn};

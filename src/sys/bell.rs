@@ -21,6 +21,11 @@ impl Bell {
         self.0.close();
     }
 
+    /// Takes a ring if there is one, without waiting.
+    pub fn take(&self) -> bool {
+        self.1.try_recv().is_ok()
+    }
+
     pub async fn rung(&self) {
         let _ = self.1.recv().await;
     }
