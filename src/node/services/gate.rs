@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use async_channel::Sender;
 
-use crate::node::bell::Bell;
+use crate::sys::bell::Bell;
 use crate::sys::clock::Uptime;
 
 /// For the connections that were on their way to a pod as it left the rules.
