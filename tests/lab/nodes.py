@@ -6,6 +6,7 @@ import os
 import shlex
 import shutil
 import signal
+import subprocess
 import sys
 import time
 from pathlib import Path
@@ -263,6 +264,8 @@ def start_coracle(node: Node, binary: str) -> list[str]:
     )
     if PKI.exists():
         arguments += flags(kubeconfig=node_kubeconfig(node.name), cluster_dns=CLUSTER_DNS)
+    elif node.is_apart:
+        arguments += flags(api_listen=node.ip)
     node.start("agent", binary, "run", *arguments, *extra("LAB_NODE_FLAGS"))
     return [binary]
 
@@ -281,6 +284,19 @@ def start_node(name: str, binary: str | None, apart: bool = False) -> Node:
     executables = start_coracle(node, binary) if binary else start_kubelet(node)
     write(node.dir / "node.json", {"binary": binary, "executables": executables, "started": started})
     return node
+
+
+def use_own_api(node: Node, binary: str) -> None:
+    """Points the lab's kubectl at a standalone coracle."""
+
+    def answers() -> bool:
+        if not node.pid("agent"):
+            sys.exit(f"lab: the node agent exited; see {node.dir}/agent.log")
+        asked = subprocess.run(node.inside(binary, "kubeconfig", "--state-dir", node.state), capture_output=True)
+        (HOME / "admin.kubeconfig").write_bytes(asked.stdout)
+        return asked.returncode == 0 and succeeds("kubectl", "get", "node", node.name)
+
+    wait_for(f"the API of node {node.name}", answers)
 
 
 def wait_until_schedulable(node: Node) -> None:

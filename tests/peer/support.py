@@ -79,7 +79,7 @@ class Node:
         self.manifests, self.state = self.sandbox.manifests, self.sandbox.state
 
     def start(self, *flags: object, wait: bool = True) -> None:
-        """`flags` go after the lab's own. In a cluster, `wait` lasts until the node is Ready."""
+        """`flags` go after the lab's own. `wait` lasts until the node is Ready."""
         env = {"LAB_NODE_FLAGS": shlex.join(map(str, flags))}
         options = [*([] if wait else ["--no-wait"]), *(["--apart"] if self.apart else [])]
         lab("node", "coracle", self.binary, self.name, *options, env=env)
@@ -118,6 +118,8 @@ class Peer:
         """A node with a new state folder. With `apart`, or beside another, it has a network namespace of its own."""
         self.nodes.append(Node(self.binary, name, apart))
         self.nodes[-1].start(*flags, wait=wait)
+        if wait and not PKI.exists():
+            self.kubectl("create", "namespace", self.namespace)
         return self.nodes[-1]
 
     def kubectl(self, *argv: object, stdin: str = "", check: bool = True) -> Done:

@@ -1,12 +1,34 @@
 //! The part of `run` that gives a node with no cluster its own store, controllers and API.
 
-use super::{Agent, Setup};
-use crate::config::Op;
-use crate::node::objects::Objects;
-use crate::sys::Result;
+use std::rc::Rc;
 
-pub async fn start(setup: Setup) -> Result<Agent> {
-    let agent = setup.start(Objects::new(None), None).await?;
-    agent.api_source.send(Op::Set, Vec::new()).await;
+use super::{Agent, Setup};
+use crate::config::apply::Applier;
+use crate::control::{self, Context};
+use crate::node::objects::Objects;
+use crate::node::{cluster, standalone};
+use crate::server;
+use crate::store::Store;
+use crate::sys::task::spawn;
+use crate::sys::{Result, printable};
+
+pub async fn start(mut setup: Setup) -> Result<Agent> {
+    let store = Store::open(&setup.home.dirs, setup.options.store.clone(), setup.events.clone()).await?;
+    let (context, applier) = (Context::new(Rc::new(store.clone()), setup.events.clone()), Applier::default());
+    setup.facts.is_standalone = true;
+    let mut agent = setup.start(Objects::standalone(context.api.clone()), Some(applier.clone())).await?;
+    let (node, source) = (agent.node.clone(), agent.api_source.clone());
+    if let Err(failure) = standalone::register(&node, &context).await {
+        log::warn!("{}", printable(&format!("cannot store the Node: {failure}")));
+    }
+    standalone::announce_changes(&node, &context);
+    agent.tasks.push(server::api::serve(node.clone(), store, agent.options.api)?);
+    agent.tasks.push(spawn(applier.run(context.clone())));
+    agent.tasks.push(spawn(async move {
+        let _link = cluster::start_embedded(node.clone(), context.api.clone(), source).await;
+        let _controllers = control::start_embedded(context.clone());
+        let _scheduler = spawn(control::scheduler::run(context.clone(), node.facts().name.clone()));
+        standalone::claims(node, context).run().await;
+    }));
     Ok(agent)
 }
