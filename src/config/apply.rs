@@ -143,15 +143,20 @@ async fn delete(context: &Context, resource: &'static Resource, Object { metadat
 
 async fn apply(context: &Context, resource: &'static Resource, wanted: &Object, stored: Option<&Object>) -> Reply<()> {
     let (api, namespace) = (&*context.api, &wanted.metadata.namespace);
-    let Some(stored) = stored else {
-        return create_with_namespace(api, &resource.within(namespace), &wanted.to_value()).await.map(drop);
-    };
     // One that is being deleted is made again once it has gone.
-    if mark_of(stored) == mark_of(wanted) || stored.metadata.deletion_timestamp.is_some() {
+    if stored.is_some_and(|stored| mark_of(stored) == mark_of(wanted) || stored.metadata.deletion_timestamp.is_some()) {
         return Ok(());
     }
+    let mut manifest = wanted.to_value();
+    if manifest.get_mut("spec").and_then(|spec| spec.as_object_mut()?.remove("ttlSecondsAfterFinished")).is_some() {
+        let message = "spec.ttlSecondsAfterFinished is ignored in the manifest folder, where a deleted Job runs again";
+        context.events.warning(&Subject::object(wanted), "UnsupportedField", message.into());
+    }
+    let Some(stored) = stored else {
+        return create_with_namespace(api, &resource.within(namespace), &manifest).await.map(drop);
+    };
     let at = resource.named(namespace, &wanted.metadata.name);
-    match api.update(&at, &laid_over(wanted.to_value(), &stored.to_value())).await {
+    match api.update(&at, &laid_over(manifest, &stored.to_value())).await {
         // The manifest is valid, so it changes a field that cannot change.
         Err(Failure { code: Failure::INVALID, .. }) if !NEVER_REPLACED.contains(&resource) => {
             delete(context, resource, stored).await
