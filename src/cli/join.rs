@@ -41,6 +41,12 @@ impl Default for ClusterFlags {
     }
 }
 
+impl ClusterFlags {
+    pub fn is_chosen(&self) -> bool {
+        self.kubeconfig.is_some() || self.bootstrap_kubeconfig.is_some()
+    }
+}
+
 /// Reads `KEY[=VALUE]:EFFECT`, separated by commas.
 pub fn parse_taints(list: &str) -> Result<Vec<Taint>> {
     let parse = |text: &str| {
@@ -65,7 +71,7 @@ pub struct Link {
 /// `None` if the flags name no cluster. Reads files, and never waits for the network.
 pub fn connect(flags: &ClusterFlags, dirs: &Dirs, node_name: &str) -> Result<Option<Link>> {
     let (kubeconfig, bootstrap) = (flags.kubeconfig.as_deref(), flags.bootstrap_kubeconfig.as_deref());
-    if kubeconfig.is_none() && bootstrap.is_none() {
+    if !flags.is_chosen() {
         return Ok(None);
     }
     let mut credentials = Credentials::open(kubeconfig, bootstrap, flags.rotate_certificates, dirs, node_name)?;

@@ -2,6 +2,7 @@
 
 mod check;
 mod client;
+mod doctor;
 mod events;
 mod exec;
 mod flags;
@@ -34,6 +35,7 @@ Commands:
   exec        Run a command in a container
   kubeconfig  Print the kubeconfig with which kubectl reaches a standalone node
   image       List, pull, import or remove images
+  doctor      Say what this machine lacks, and how to mend it
   stop        End the agent and its pods gracefully
   reset       Stop, then undo mounts, links, rules and cgroups
 
@@ -54,6 +56,7 @@ fn dispatch(mut flags: Flags) -> Result<ExitCode> {
         "run" => run::run(flags),
         "stop" => stop::run(flags, false),
         "reset" => stop::run(flags, true),
+        "doctor" => doctor::run(flags),
         "check" => check::run(flags),
         "pods" => pods::run(flags),
         "events" => events::run(flags),

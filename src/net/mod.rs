@@ -9,6 +9,7 @@ mod links;
 mod netlink;
 mod nftables;
 mod pods;
+mod probe;
 #[cfg(test)]
 mod testing;
 
@@ -18,6 +19,7 @@ pub use forwarding::ForwardingOff;
 pub use host::{address_changes, node_address};
 pub use nftables::TableLosses;
 pub use pods::{HostPort, PodNetwork, Protocol, reset};
+pub use probe::{Lack, lacks};
 
 pub mod dns;
 pub mod http;

@@ -88,6 +88,18 @@ pub fn memory() -> Stock {
     Stock { total: bytes("MemTotal:"), available: bytes("MemAvailable:") }
 }
 
+impl Stock {
+    /// Whether less is left than one part in `parts`, and than `enough`.
+    pub fn is_short(self, parts: u64, enough: u64) -> bool {
+        self.available < (self.total / parts).min(enough)
+    }
+}
+
+/// A tenth of a large disk, which is the kubelet's limit, is not short.
+pub fn is_short_of_storage(bytes: Stock, inodes: Stock) -> bool {
+    bytes.is_short(10, 1 << 30) || inodes.is_short(20, 100_000)
+}
+
 /// The bytes and the inodes of the file system that holds `path`.
 pub fn storage(path: &Path) -> (Stock, Stock) {
     let Ok(found) = rustix::fs::statvfs(path) else { return Default::default() };

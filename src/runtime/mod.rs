@@ -14,7 +14,7 @@ mod spec;
 pub use cgroups::{Cgroups, Usage};
 pub use client::{Keeper, Session};
 pub use keeper::run_keeper;
-pub use launch::run_pause;
+pub use launch::{probe_overlay, run_pause};
 pub use signals::signal_number;
 pub use spec::*;
 

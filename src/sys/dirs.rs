@@ -35,21 +35,26 @@ impl Dirs {
 
     /// Creates the state folder, or checks that this version can read it.
     pub fn open_state(&self) -> Result<()> {
+        if self.has_format()? {
+            return Ok(());
+        }
+        files::create_dir_durable(&self.state)?;
+        // Two first commands may race to write the same bytes, and either may win.
         let marker = self.state.join("format");
-        match files::read(&marker, 64)? {
-            Some(found) if found.trim_ascii() == FORMAT.as_bytes() => Ok(()),
-            Some(found) => Err(Error::new(format!(
+        files::write_durable(&marker, format!("{FORMAT}\n").as_bytes())
+            .or_else(|error| if marker.exists() { Ok(()) } else { Err(error) })
+    }
+
+    /// False for a folder that has never been used. Fails for one that this version cannot read.
+    pub fn has_format(&self) -> Result<bool> {
+        match files::read(&self.state.join("format"), 64)? {
+            Some(found) if found.trim_ascii() != FORMAT.as_bytes() => Err(Error::new(format!(
                 "state folder {} has format {:?}, and this version reads format {FORMAT}",
                 self.state.display(),
                 String::from_utf8_lossy(found.trim_ascii())
             ))
             .remedy("Run the version of coracle that wrote it, or choose another --state-dir.")),
-            None => {
-                files::create_dir_durable(&self.state)?;
-                // Two first commands may race to write the same bytes, and either may win.
-                files::write_durable(&marker, format!("{FORMAT}\n").as_bytes())
-                    .or_else(|error| if marker.exists() { Ok(()) } else { Err(error) })
-            }
+            found => Ok(found.is_some()),
         }
     }
 

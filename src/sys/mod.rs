@@ -13,6 +13,7 @@ mod hash;
 pub mod inotify;
 pub mod lease;
 pub mod mount;
+pub mod notify;
 pub mod passing;
 pub mod pool;
 pub mod process;

@@ -24,7 +24,7 @@ use crate::node::{Facts, Home, Node, Services, machine};
 use crate::sys::clock::Timestamp;
 use crate::sys::dirs::{Dirs, require_root};
 use crate::sys::task::{block_on, spawn};
-use crate::sys::{Context, Error, Result};
+use crate::sys::{Context, Error, Result, notify};
 pub(super) use agent::{Agent, Ending, Setup};
 pub(super) use options::{HELP, Options};
 
@@ -62,6 +62,9 @@ async fn serve(options: Options) -> Result<()> {
             standalone::start(setup).await?
         }
     };
+    if let Err(error) = notify::ready() {
+        log::warn!("{error}");
+    }
     if agent.follow().await == Ending::Signalled || agent.halt().await? == Ending::Signalled {
         log::info!("the agent is ending and its pods keep running; `coracle stop` ends them");
     }

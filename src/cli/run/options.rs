@@ -123,8 +123,7 @@ impl Options {
         for (name, text) in given {
             options.set(&name, &text).map_err(|error| flags.misuse(format!("--{name} {text:?}: {error}")))?;
         }
-        let cluster = options.cluster.kubeconfig.is_some() || options.cluster.bootstrap_kubeconfig.is_some();
-        if options.once && (cluster || options.manifest_url.is_some()) {
+        if options.once && (options.cluster.is_chosen() || options.manifest_url.is_some()) {
             return Err(flags.misuse("--once runs only the pods of --manifests, with no cluster or URL"));
         }
         Ok(Some(options))

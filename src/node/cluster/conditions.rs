@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::node::machine::Stock;
+use crate::node::machine::{Stock, is_short_of_storage};
 use crate::sys::clock::Uptime;
 
 /// Pressure is reported for this long after it has eased, so that the scheduler does not see it flap.
@@ -54,12 +54,11 @@ pub struct Pressures([Uptime; 3]);
 
 impl Pressures {
     pub fn observe(&mut self, readings: &Readings, now: Uptime) -> [Condition; 4] {
-        // The kubelet's fixed 100 MiB would be most of a small board, and its tenth of a large disk is not short.
-        let short = |stock: Stock, share: u64, at_most: u64| stock.available < (stock.total / share).min(at_most);
+        // The kubelet's fixed 100 MiB would be most of a small board.
         let shortages = [
-            short(readings.memory, 10, 100 << 20),
-            short(readings.disk, 10, 1 << 30) || short(readings.inodes, 20, 100_000),
-            short(readings.process_ids, 20, 1000),
+            readings.memory.is_short(10, 100 << 20),
+            is_short_of_storage(readings.disk, readings.inodes),
+            readings.process_ids.is_short(20, 1000),
         ];
         let mut conditions = [READY; 4];
         for (index, until) in self.0.iter_mut().enumerate() {

@@ -50,6 +50,13 @@ impl Cgroups {
         Ok(Self { trees: trees.into(), parent: parent.into() })
     }
 
+    /// The machine's cgroup version, and which of the controllers that we use it has. Creates nothing.
+    pub fn survey() -> Result<(&'static str, Vec<&'static str>)> {
+        let trees = hierarchy::discover("".as_ref())?;
+        let version = if trees.iter().all(|tree| tree.v2) { "v2" } else { "v1" };
+        Ok((version, trees.into_iter().flat_map(|tree| tree.controllers).collect()))
+    }
+
     /// Creates a cgroup if need be, and sets its limits. Returns what `unenforced` does.
     pub fn apply(&self, name: &str, resources: &Resources) -> Result<Vec<String>> {
         for tree in self.used() {

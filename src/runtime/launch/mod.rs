@@ -31,6 +31,7 @@ pub use pause::run_pause;
 pub use plan::Plan;
 pub use program::Stdio;
 use program::{Setting, Terminal};
+pub use root::probe_overlay;
 
 const MAX_ACCOUNTS_BYTES: u64 = 4 << 20;
 const SETTING: &str = "setting";

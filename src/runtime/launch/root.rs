@@ -5,7 +5,7 @@ use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::Path;
 
-use rustix::fs::{FileType, Mode, OFlags, symlinkat};
+use rustix::fs::{FileType, Mode, OFlags, XattrFlags, symlinkat};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, MountPropagationFlags, UnmountFlags, mount_change, unmount};
 use rustix::process::{chdir, chroot, fchdir, pivot_root};
@@ -13,7 +13,7 @@ use rustix::thread::UnshareFlags;
 
 use super::plan::Plan;
 use crate::sys::root::{Root, fd_path};
-use crate::sys::{Context, Error, Result, files, mount, process};
+use crate::sys::{Context, Error, Result, files, mount, process, random_u64};
 
 /// From here on, nothing that this process mounts reaches the machine.
 pub fn leave_the_machines_mounts() -> Result<()> {
@@ -36,6 +36,21 @@ pub fn mount_image(plan: &Plan, stage: &Path) -> Result<(Root, Vec<OwnedFd>)> {
         parts.extend(part.cannot("give the container the machine's", dir.as_ref())?);
     }
     Ok((root, parts))
+}
+
+/// Tries, in a folder below `place`, what layers and containers need of a file system. Moves the calling thread into
+/// a new mount namespace, for good.
+pub fn probe_overlay(place: &Path) -> Result<()> {
+    leave_the_machines_mounts()?;
+    let scratch = place.join(format!(".coracle-doctor-{:016x}", random_u64()));
+    let (lower, stage) = (scratch.join("lower"), scratch.join("stage"));
+    let tried = files::create_dir(&lower).and_then(|()| files::create_dir(&stage)).and_then(|()| {
+        overlay(&[lower.to_string_lossy().into()], &scratch.join("upper"), 0o755, &stage)?;
+        rustix::fs::setxattr(&lower, "trusted.overlay.opaque", b"y", XattrFlags::empty()).map_err(|errno| {
+            Error::from(errno).remedy("Layers need extended attributes: put --state-dir on a file system such as ext4.")
+        })
+    });
+    tried.and(mount::remove_tree(&scratch))
 }
 
 /// `lower` is topmost first. The writable layer is made at `upper`, with this mode.

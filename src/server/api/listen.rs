@@ -40,6 +40,11 @@ impl Settings {
         Ok(())
     }
 
+    /// The address to try first, and whether the node cannot run without it.
+    pub fn wanted(self) -> Option<(SocketAddr, bool)> {
+        Some((SocketAddr::new(self.address?, self.port.unwrap_or(DEFAULT_PORT)), self.port.is_some()))
+    }
+
     /// Fails only if a port was asked for by number.
     pub(super) fn listen(self, dirs: &Dirs) -> Result<Option<Async<TcpListener>>> {
         let opened = match (self.address, self.port) {
