@@ -6,6 +6,7 @@ use super::{Agent, Setup};
 use crate::config::apply::Applier;
 use crate::control::{self, Context};
 use crate::node::objects::Objects;
+use crate::node::services::{self, Role};
 use crate::node::{cluster, standalone};
 use crate::server;
 use crate::store::Store;
@@ -16,8 +17,10 @@ pub async fn start(mut setup: Setup) -> Result<Agent> {
     let store = Store::open(&setup.home.dirs, setup.options.store.clone(), setup.events.clone()).await?;
     let (context, applier) = (Context::new(Rc::new(store.clone()), setup.events.clone()), Applier::default());
     setup.facts.is_standalone = true;
+    setup.facts.settings.own_dns = setup.facts.settings.cluster_dns.is_empty();
     let mut agent = setup.start(Objects::standalone(context.api.clone()), Some(applier.clone())).await?;
     let (node, source) = (agent.node.clone(), agent.api_source.clone());
+    agent.tasks.push(spawn(services::run(node.clone(), Role::Standalone(context.api.clone()))));
     if let Err(failure) = standalone::register(&node, &context).await {
         log::warn!("{}", printable(&format!("cannot store the Node: {failure}")));
     }
