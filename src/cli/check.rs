@@ -9,8 +9,9 @@ use serde_json::{Value, json};
 use super::flags::Flags;
 use crate::manifest::{self, Document, MAX_BYTES, Manifest};
 use crate::model::fields::Struct;
-use crate::model::{Pod, defaults, gates, validate};
+use crate::model::{Pod, defaults, gaps, gates, pod_spec_path, validate};
 use crate::node::support;
+use crate::store;
 use crate::sys::{Context, Error, Result, files, printable};
 
 const HELP: &str = "\
@@ -118,42 +119,56 @@ impl Findings {
         let kind = document.value["kind"].as_str().unwrap_or("");
         let name = document.value["metadata"]["name"].as_str().unwrap_or("(no name)");
         let subject = format!("{kind:.100} {name:.253}");
-        let errors = validate::object(&document.value);
+        let mut stored = document.value.clone();
+        // The API server gives a new object a uid of its own.
+        let uid = stored.get_mut("metadata").and_then(Value::as_object_mut).and_then(|meta| meta.remove("uid"));
+        let errors = validate::object(&stored);
         for error in &errors {
             self.fail(&document.problem_at(&error.field, format!("{subject}: {error}")).to_string());
         }
         if !errors.is_empty() {
             return;
         }
-        let mut stored = document.value.clone();
+        defaults::identify(&mut stored);
+        uid.into_iter().for_each(|uid| stored["metadata"]["uid"] = uid);
         let mut warn = |field: &str, text: &str| {
             self.warn(&document.problem_at(field, format!("warning: {subject}: {text}")).to_string());
         };
-        match kind {
-            "Pod" => review(&mut stored, &mut warn),
-            "ConfigMap" | "Secret" => {}
-            _ if Struct::of(&stored).is_some() => {
-                warn("kind", "coracle does not apply this kind. Only its field names and types were checked.")
-            }
-            _ => warn("kind", "coracle does not apply this kind, and has not checked it."),
+        if store::KINDS.iter().any(|served| served.is_kind_of(&stored)) {
+            review(&mut stored, &mut warn);
+        } else if Struct::of(&stored).is_some() {
+            warn("kind", "coracle does not apply this kind. Only its field names and types were checked.");
+        } else {
+            warn("kind", "coracle does not apply this kind, and has not checked it.");
         }
         self.valid.push(stored);
     }
 }
 
-/// Warns of what a node would not honour, then drops what the API server would.
-fn review(pod: &mut Value, warn: &mut dyn FnMut(&str, &str)) {
-    match Pod::from_value(pod) {
+/// Warns of what coracle would not honour, then drops what the API server would.
+fn review(object: &mut Value, warn: &mut dyn FnMut(&str, &str)) {
+    if let Some(spec) = object["kind"].as_str().and_then(pod_spec_path) {
+        review_pod(object, spec.trim_end_matches("spec"), warn);
+    }
+    for (field, why) in gaps::standalone(object) {
+        warn(field, &format!("{field}: {why}"));
+    }
+    for field in gates::drop_disabled(object) {
+        warn(&field, &format!("{field}: A cluster drops this field unless its feature gate is on."));
+    }
+}
+
+/// `prefix` is the path of the template with a dot after it, or empty for a Pod.
+fn review_pod(object: &Value, prefix: &str, warn: &mut dyn FnMut(&str, &str)) {
+    let refusal = if prefix.is_empty() { "coracle would refuse this pod" } else { "coracle would refuse its pods" };
+    match Pod::from_value(prefix.split_terminator('.').fold(object, |value, name| &value[name])) {
         Ok(pod) => {
             for finding in support::review(&pod) {
-                let outcome = if finding.refused { " coracle would refuse this pod." } else { "" };
-                warn(&finding.field, &format!("{finding}{outcome}"));
+                let outcome = if finding.refused { format!(" {refusal}.") } else { String::new() };
+                warn(&format!("{prefix}{}", finding.field), &format!("{prefix}{finding}{outcome}"));
             }
         }
-        Err(error) => warn("", &format!("coracle would refuse this pod: {error}")),
-    }
-    for field in gates::drop_disabled(pod) {
-        warn(&field, &format!("{field}: A cluster drops this field unless its feature gate is on."));
+        Err(error) => warn(prefix, &format!("{refusal}: {error}")),
     }
 }
 

@@ -1,25 +1,30 @@
 """Defaults and validation, against dry runs on the real API server."""
 
 import copy
-import difflib
-import http.client
-import json
 import os
-import re
-import ssl
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import yaml
 
-from support import PKI, Doc, Peer
+import verdicts
+from support import Doc, Peer
+from verdicts import FIXTURES, Server, assert_same, checked, pruned
 
-# These add to a pod, or refuse it, by what else the cluster holds.
+# These add to an object, or refuse it, by what else the cluster holds.
+PLUGINS = (
+    "ServiceAccount,Priority,DefaultTolerationSeconds,RuntimeClass,PersistentVolumeClaimResize,"
+    "StorageObjectInUseProtection,TaintNodesByCondition"
+)
+# These would change an object between its creation and its update.
+CONTROLLERS = (
+    "cronjob daemonset deployment endpoints endpointslice job node-lifecycle persistentvolume-binder "
+    "persistentvolume-protection persistentvolumeclaim-protection pod-garbage-collector replicaset"
+)
 LAB_ENV = {
-    "LAB_APISERVER_FLAGS": "--disable-admission-plugins=ServiceAccount,Priority,DefaultTolerationSeconds,RuntimeClass"
+    "LAB_APISERVER_FLAGS": f"--disable-admission-plugins={PLUGINS}",
+    "LAB_KCM_FLAGS": "--controllers=" + ",".join(f"-{name}-controller" for name in CONTROLLERS.split()),
 }
-FIXTURES = Path(__file__).parent.parent / "fixtures"
 SPOILERS: dict[type, list[Any]] = {
     str: [None, "", "A b", "a.b", "../a", "/a", "a-", "a" * 300],
     int: [None, 0, -1, 70000, 2**31, "a"],
@@ -29,65 +34,18 @@ SPOILERS: dict[type, list[Any]] = {
 }
 
 
-class Server:
-    def __init__(self, namespace: str) -> None:
-        tls = ssl.create_default_context(cafile=PKI / "ca.crt")
-        tls.load_cert_chain(PKI / "admin.crt", PKI / "admin.key")
-        self.connection = http.client.HTTPSConnection("127.0.0.1", 6443, context=tls)
-        self.namespace = namespace
-
-    def judge(self, manifest: Doc) -> Doc | list[str] | None:
-        """The stored object, or the fields at fault, or None if it cannot even be decoded."""
-        plural = manifest["kind"].lower() + "s"
-        path = f"/api/v1/namespaces/{self.namespace}/{plural}?dryRun=All&fieldValidation=Strict"
-        self.connection.request("POST", path, json.dumps(manifest), {"Content-Type": "application/json"})
-        reply = self.connection.getresponse()
-        body = json.load(reply)
-        assert reply.status in (201, 400, 422), (manifest, body)
-        if reply.status != 201:
-            return sorted({cause["field"] for cause in body["details"]["causes"]}) if reply.status == 422 else None
-        for field in ("namespace", "uid", "creationTimestamp", "generation", "managedFields"):
-            body["metadata"].pop(field, None)
-        body.pop("status", None)
-        return dict(body)
-
-
-def build(case: str) -> Doc:
-    """The same as `build` in src/model/validate/tests.rs."""
-    while repeat := re.search(r"<([^<>]*)\*(\d+)>", case):
-        case = case[: repeat.start()] + repeat[1] * int(repeat[2]) + case[repeat.end() :]
-    place, _, text = case.partition(" ")
-    fields = yaml.load(text, yaml.CSafeLoader)
-    if place in ("ConfigMap", "Secret"):
-        return {"apiVersion": "v1", "kind": place, "metadata": {"name": "p"}, **fields}
-    container: Doc = {"name": "c", "image": "i"}
-    spec: Doc = {"containers": [container]}
-    pod: Doc = {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": "p"}, "spec": spec}
-    if place == "init":
-        spec["initContainers"] = [{"name": "d", "image": "i", **fields}]
-    elif place == "volume":
-        spec["volumes"] = [{"name": "v", **fields}]
-    elif place == "mount":
-        spec["volumes"], container["volumeMounts"] = [{"name": "v"}], [{"name": "v", "mountPath": "/a", **fields}]
-    else:
-        {"pod": pod, "metadata": pod["metadata"], "spec": spec, "container": container}[place].update(fields)
-    return pod
-
-
 def test_recorded_verdicts(peer: Peer) -> None:
-    server, path = Server(peer.namespace), FIXTURES / "validation.txt"
-    recorded, lines = path.read_text().splitlines(), []
-    for line in recorded:
-        if not line.startswith(" "):
-            lines.append(line)
-        if line[:1].isalpha():
-            verdict = server.judge(build(line))
-            assert verdict is not None, f"the server cannot decode {line}"
-            lines.append("    " + json.dumps(verdict, separators=(",", ":"), sort_keys=True))
+    server = Server(peer)
     if os.environ.get("RECORD_VERDICTS"):
-        path.write_text("\n".join(lines) + "\n")
+        verdicts.record(server.judge_case)
     else:
-        assert lines == recorded, "\n".join(difflib.unified_diff(recorded, lines, "recorded", "server", n=1))
+        assert_same([(case, server.judge_case(case), verdict) for case, verdict in verdicts.recorded()])
+
+
+def test_check_gives_the_verdicts(peer: Peer) -> None:
+    cases = [(case, verdict) for case, verdict in verdicts.recorded() if " then" not in case]
+    ours = checked(peer, [verdicts.build(case) for case, _ in cases])
+    assert_same([(case, verdict, got) for (case, verdict), got in zip(cases, ours, strict=True)])
 
 
 def spoiled(value: Any, path: str) -> Iterator[tuple[str, Any]]:
@@ -103,27 +61,25 @@ def spoiled(value: Any, path: str) -> Iterator[tuple[str, Any]]:
             yield what, whole
 
 
-def without_zeros(value: Any) -> Any:
-    """Go writes out some fields that were never given, with their zero values."""
-    if isinstance(value, dict):
-        return {key: without_zeros(item) for key, item in value.items() if item is not None and item not in ("", 0)}
-    return [without_zeros(item) for item in value] if isinstance(value, list) else value
+def compare_spoiled(peer: Peer, fixture: str) -> None:
+    server, cases = Server(peer), list[tuple[str, Doc]]()
+    for valid in yaml.safe_load_all((FIXTURES / fixture).read_text()):
+        assert isinstance(server.judge(valid), dict), (valid, server.judge(valid))
+        cases += spoiled(valid, valid["metadata"]["name"])
+    assert len(cases) > 1500
+    ours = checked(peer, [manifest for _, manifest in cases])
+    # Go writes out some fields that were never given, with their zero values.
+    assert_same(
+        [
+            (what, pruned(server.judge(manifest), ("", 0)), pruned(got, ("", 0)))
+            for (what, manifest), got in zip(cases, ours, strict=True)
+        ]
+    )
 
 
 def test_every_field_spoiled(peer: Peer) -> None:
-    server, cases, differences = Server(peer.namespace), list[tuple[str, Doc]](), list[str]()
-    for pod in yaml.safe_load_all((FIXTURES / "every-field.yaml").read_text()):
-        assert isinstance(server.judge(pod), dict), server.judge(pod)
-        cases += spoiled(pod, pod["metadata"]["name"])
-    for number, (_, pod) in enumerate(cases):
-        (peer.tmp / f"{number:05}.json").write_text(json.dumps(pod))
-    done = peer.coracle("check", "-o", "json", peer.tmp, check=False)
-    stored, errors = iter(json.loads(done.stdout)["items"]), dict[int, set[str]]()
-    for number, field in re.findall(r"/(\d+)\.json:1: (?!warning)(?:Pod .*?: (.*?): )?", done.stderr):
-        errors.setdefault(int(number), set()).add(field)
-    for number, (what, pod) in enumerate(cases):
-        ours = None if errors.get(number) == {""} else sorted(errors[number]) if number in errors else next(stored)
-        theirs = server.judge(pod)
-        if without_zeros(ours) != without_zeros(theirs):
-            differences.append(f"{what}\n  coracle: {ours}\n  server:  {theirs}")
-    assert len(cases) > 2000 and not differences, f"{len(differences)} of {len(cases)}:\n" + "\n".join(differences)
+    compare_spoiled(peer, "every-field.yaml")
+
+
+def test_every_kind_spoiled(peer: Peer) -> None:
+    compare_spoiled(peer, "every-kind.yaml")

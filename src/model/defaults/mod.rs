@@ -28,12 +28,10 @@ Deployment spec.strategy.type "RollingUpdate"
 DaemonSet spec.updateStrategy.type "RollingUpdate"
 Job spec.completionMode "NonIndexed"
 Job spec.manualSelector false
-Job spec.podFailurePolicy.rules.*.onPodConditions.*.status "True"
 Job|CronJob spec.suspend false
 CronJob spec.concurrencyPolicy "Allow"
 CronJob spec.successfulJobsHistoryLimit 3
 CronJob spec.failedJobsHistoryLimit 1
-CronJob spec.jobTemplate.spec.podFailurePolicy.rules.*.onPodConditions.*.status "True"
 Service spec.type "ClusterIP"
 Service spec.sessionAffinity "None"
 Service spec.ports.*.protocol "TCP"
@@ -42,6 +40,8 @@ EndpointSlice ports.*.protocol "TCP"
 PersistentVolume spec.persistentVolumeReclaimPolicy "Retain"
 PersistentVolume|PersistentVolumeClaim spec.volumeMode "Filesystem"
 ControllerRevision revision 0
+Event reportingComponent ""
+Event reportingInstance ""
 TokenRequest spec.expirationSeconds 3600"#;
 
 /// Of a pod's volume, and of a PersistentVolume's spec.
@@ -128,7 +128,13 @@ fn on_every_write(object: &mut Value) -> String {
         "Service" => service::service(object),
         "Deployment" => rolling_update(object, "spec.strategy", "25%".into(), "25%".into()),
         "DaemonSet" => rolling_update(object, "spec.updateStrategy", 1.into(), 0.into()),
-        "Job" => visit(object, "spec", &mut job),
+        "Job" => {
+            visit(object, "spec", &mut job);
+            visit(object, "spec.podFailurePolicy.rules.*.onPodConditions.*", &mut |condition| {
+                condition.retain(|_, text| text != "");
+                set_default(condition, "status", "True".into());
+            });
+        }
         "PersistentVolume" => set_defaults(object, "spec", VOLUME_SOURCE),
         "Node" => node(object),
         _ => {}

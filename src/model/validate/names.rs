@@ -164,15 +164,13 @@ pub fn domain_path(text: &str) -> Verdict {
     )
 }
 
-/// A name in the tz database, which the node may or may not have.
+/// By a list, so that the verdict does not depend on what the machine has installed.
 pub fn time_zone(text: &str) -> Verdict {
-    let is_part = |part: &str| {
-        part.len() <= 14 && is_made_of(part, ".-_+") && !part.starts_with('-') && !matches!(part, "." | "..")
+    let is_listed = |(prefix, names): (&str, &str)| {
+        text.strip_prefix(prefix).is_some_and(|rest| names.split(' ').any(|name| name == rest))
     };
-    unless(
-        text.split('/').all(is_part) && !text.eq_ignore_ascii_case("local"),
-        "must name a time zone, such as Europe/Paris",
-    )
+    let mut rows = include_str!("zones.txt").lines().skip(1).filter_map(|line| line.split_once(": "));
+    unless(rows.any(is_listed), "must name a time zone, such as Europe/Paris")
 }
 
 pub fn no_backsteps(path: &str) -> Verdict {
