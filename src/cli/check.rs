@@ -23,16 +23,21 @@ A PATH is a YAML or JSON file, a manifest folder, or - for standard input.
 Errors and warnings go to standard error. The exit code is 1 if there is an error.
 
 Flags:
-  -o, --output json   Print the valid objects as one List, with defaults filled in
+  -o, --output json                  Print the valid objects as one List, with defaults filled in
+      --service-node-port-range A-B  The ports that a Service may ask for [30000-32767]
 ";
 
 pub fn run(mut flags: Flags) -> Result<ExitCode> {
-    let (mut paths, mut as_json) = (Vec::new(), false);
+    let (mut paths, mut as_json, mut findings) = (Vec::new(), false, Findings::default());
     while let Some(arg) = flags.next()? {
         match arg.flag() {
             "-h" | "--help" => return super::print(HELP),
             "-o" | "--output" if flags.text()? == "json" => as_json = true,
             "-o" | "--output" => return Err(flags.misuse("the only output format is json")),
+            "--service-node-port-range" => {
+                let ports = super::run::port_range(&flags.text()?);
+                findings.settings.node_ports = ports.map_err(|why| flags.misuse(why))?;
+            }
             "" => paths.push(arg.into_path()),
             _ => return Err(flags.unexpected()),
         }
@@ -41,7 +46,6 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
         return Err(flags.misuse("name a file, a folder, or - for standard input"));
     }
 
-    let mut findings = Findings::default();
     for path in &paths {
         match files_at(path) {
             Ok(files) if files.is_empty() => findings.warn(&format!("{}: warning: no manifests here", path.display())),
@@ -49,7 +53,7 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
             Err(error) => findings.fail(&error.to_string()),
         }
     }
-    let Findings { valid, errors, warnings } = findings;
+    let Findings { valid, errors, warnings, .. } = findings;
     super::print(&if as_json {
         format!("{:#}\n", json!({"apiVersion": "v1", "kind": "List", "items": Value::Array(valid)}))
     } else {
@@ -81,6 +85,7 @@ fn read(path: &Path) -> Result<Vec<u8>> {
 
 #[derive(Default)]
 struct Findings {
+    settings: store::Settings,
     valid: Vec<Value>,
     errors: usize,
     warnings: usize,
@@ -122,7 +127,10 @@ impl Findings {
         let mut stored = document.value.clone();
         // The API server gives a new object a uid of its own.
         let uid = stored.get_mut("metadata").and_then(Value::as_object_mut).and_then(|meta| meta.remove("uid"));
-        let errors = validate::object(&stored);
+        let mut errors = validate::object(&stored);
+        if errors.is_empty() {
+            errors = validate::node_ports(&stored, &self.settings.node_ports);
+        }
         for error in &errors {
             self.fail(&document.problem_at(&error.field, format!("{subject}: {error}")).to_string());
         }
@@ -134,7 +142,7 @@ impl Findings {
         let mut warn = |field: &str, text: &str| {
             self.warn(&document.problem_at(field, format!("warning: {subject}: {text}")).to_string());
         };
-        if store::KINDS.iter().any(|served| served.is_kind_of(&stored)) {
+        if store::Kind::named(document.value["apiVersion"].as_str().unwrap_or(""), kind).is_some() {
             review(&mut stored, &mut warn);
         } else if Struct::of(&stored).is_some() {
             warn("kind", "coracle does not apply this kind. Only its field names and types were checked.");

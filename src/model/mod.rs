@@ -9,6 +9,7 @@ mod container;
 pub mod cron;
 pub mod defaults;
 pub mod fields;
+pub mod gaps;
 pub mod gates;
 mod label_selector;
 mod normal;

@@ -60,6 +60,7 @@ fn what_only_coracle_lacks_is_a_warning() {
             "does not apply this kind",
         ),
         ("{apiVersion: example.com/v1, kind: Widget, size: 1}".into(), "has not checked it"),
+        ("{apiVersion: example.com/v1, kind: Job, spec: {parallelism: -1}}".into(), "has not checked it"),
         ("# nothing\n".into(), "no objects here"),
     ] {
         let (code, _, errors) = check_text(&[], &text);
@@ -77,6 +78,58 @@ fn other_kinds_have_their_fields_and_versions_checked() {
         let (code, _, errors) = check_text(&[], text);
         assert!(code == 1 && errors.contains(want), "{text}: {errors}");
     }
+}
+
+const CRON_JOB: &str = "apiVersion: batch/v1\nkind: CronJob\nmetadata: {name: n}\nspec:\n  schedule: '@daily'\n  \
+    jobTemplate:\n    spec:\n      template:\n        spec:\n          restartPolicy: Never\n          \
+    containers: [{name: c, image: i}]\n";
+
+fn object(kind: &str, spec: &str) -> String {
+    format!("{{apiVersion: v1, kind: {kind}, metadata: {{name: a}}, spec: {{{spec}}}}}")
+}
+
+#[test]
+fn a_template_is_judged_and_reviewed_at_its_own_lines() {
+    let (code, out, errors) = check_text(&["-o", "json"], CRON_JOB);
+    assert_eq!((code, errors.as_str()), (0, ""));
+    assert_eq!(serde_json::from_str::<Value>(&out).unwrap()["items"][0]["spec"]["concurrencyPolicy"], "Allow");
+    for (field, want_code, want) in [
+        ("dnsPolicy: Maybe", 1, ":12: CronJob n: spec.jobTemplate.spec.template.spec.dnsPolicy: Unsupported"),
+        ("hostUsers: false", 0, ":12: warning: CronJob n: spec.jobTemplate.spec.template.spec.hostUsers: User"),
+        ("hostnameOverride: a", 0, ":12: warning: CronJob n: spec.jobTemplate.spec.template.spec.hostnameOverride"),
+    ] {
+        let (code, _, errors) = check_text(&[], &format!("{CRON_JOB}          {field}\n"));
+        assert!(code == want_code && errors.contains(want) && errors.lines().count() == 1, "{field}: {errors}");
+    }
+}
+
+#[test]
+fn what_a_standalone_node_lacks_is_one_warning() {
+    let claim = "accessModes: [ReadWriteOnce], resources: {requests: {storage: 1Gi}}";
+    let volume = "accessModes: [ReadWriteOnce], capacity: {storage: 1Gi}";
+    for (kind, spec, field) in [
+        ("Service", "ports: [{port: 80}], type: LoadBalancer".into(), ""),
+        ("Service", "clusterIP: None".into(), ""),
+        ("Service", "ports: [{port: 80}], ipFamilies: [IPv6]".into(), "spec.ipFamilies"),
+        ("Service", "ports: [{port: 80}], type: LoadBalancer, loadBalancerClass: a".into(), "spec.loadBalancerClass"),
+        ("PersistentVolumeClaim", claim.into(), ""),
+        ("PersistentVolumeClaim", format!("{claim}, volumeMode: Block"), "spec.volumeMode"),
+        ("PersistentVolumeClaim", format!("{claim}, storageClassName: fast"), "spec.storageClassName"),
+        ("PersistentVolume", format!("{volume}, hostPath: {{path: /a}}"), ""),
+        ("PersistentVolume", format!("{volume}, nfs: {{server: a, path: /a}}"), "spec"),
+    ] {
+        let (code, _, errors) = check_text(&[], &object(kind, &spec));
+        assert_eq!((code, errors.lines().count()), (0, usize::from(!field.is_empty())), "{spec}: {errors}");
+        assert!(field.is_empty() || errors.contains(&format!("warning: {kind} a: {field}: ")), "{spec}: {errors}");
+    }
+}
+
+#[test]
+fn a_node_port_must_be_in_the_range() {
+    let service = object("Service", "type: NodePort, ports: [{port: 80, nodePort: 8080}]");
+    let (code, _, errors) = check_text(&[], &service);
+    assert!(code == 1 && errors.contains("spec.ports[0].nodePort: Invalid value: 8080"), "{errors}");
+    assert_eq!(check_text(&["--service-node-port-range", "8000-9000"], &service).0, 0);
 }
 
 #[test]

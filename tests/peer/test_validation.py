@@ -18,7 +18,7 @@ PLUGINS = (
 )
 # These would change an object between its creation and its update.
 CONTROLLERS = (
-    "cronjob daemonset deployment endpoints endpointslice job node-lifecycle persistentvolume-binder "
+    "cronjob daemonset deployment endpoints endpointslice job node-ipam node-lifecycle persistentvolume-binder "
     "persistentvolume-protection persistentvolumeclaim-protection pod-garbage-collector replicaset"
 )
 LAB_ENV = {

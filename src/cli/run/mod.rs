@@ -26,7 +26,7 @@ use crate::sys::dirs::{Dirs, require_root};
 use crate::sys::task::{block_on, spawn};
 use crate::sys::{Context, Error, Result, notify};
 pub(super) use agent::{Agent, Ending, Setup};
-pub(super) use options::{HELP, Options};
+pub(super) use options::{HELP, Options, port_range};
 
 const DEFAULT_MANIFESTS: &str = "/etc/coracle/manifests";
 

@@ -195,7 +195,7 @@ fn pair(text: &str) -> Result<(String, String)> {
     Ok((key.trim().to_owned(), value.trim().to_owned()))
 }
 
-fn port_range(text: &str) -> Result<RangeInclusive<u16>> {
+pub(in crate::cli) fn port_range(text: &str) -> Result<RangeInclusive<u16>> {
     let ends = text.split_once('-').and_then(|(first, last)| Some(first.parse().ok()?..=last.parse().ok()?));
     let ports = ends.filter(|ports| !ports.is_empty() && !ports.contains(&0));
     ports.ok_or_else(|| Error::new("expected FIRST-LAST, such as 30000-32767"))

@@ -127,14 +127,17 @@ fn on_every_write(object: &mut Value) -> String {
         "Secret" => visit(object, "", &mut string_data),
         "Service" => service::service(object),
         "Deployment" => rolling_update(object, "spec.strategy", "25%".into(), "25%".into()),
-        "DaemonSet" => rolling_update(object, "spec.updateStrategy", 1.into(), 0.into()),
+        "DaemonSet" => {
+            rolling_update(object, "spec.updateStrategy", 1.into(), 0.into());
+            set_defaults(object, "spec.updateStrategy.rollingUpdate", "maxUnavailable 0\nmaxSurge 0");
+        }
         "Job" => {
             visit(object, "spec", &mut job);
-            visit(object, "spec.podFailurePolicy.rules.*.onPodConditions.*", &mut |condition| {
-                condition.retain(|_, text| text != "");
-                set_default(condition, "status", "True".into());
-            });
+            failure_conditions(object, "spec");
         }
+        "CronJob" => failure_conditions(object, "spec.jobTemplate.spec"),
+        "EndpointSlice" => visit(object, "endpoints.*", &mut |endpoint| _ = endpoint.remove("deprecatedTopology")),
+        "ServiceAccount" => visit(object, "secrets.*", &mut |secret| secret.retain(|field, _| field == "name")),
         "PersistentVolume" => set_defaults(object, "spec", VOLUME_SOURCE),
         "Node" => node(object),
         _ => {}
@@ -216,6 +219,14 @@ fn job(spec: &mut Fields) {
     set_default(spec, "backoffLimit", retries.into());
     let replace_when = if spec.contains_key("podFailurePolicy") { "Failed" } else { "TerminatingOrFailed" };
     set_default(spec, "podReplacementPolicy", replace_when.into());
+}
+
+fn failure_conditions(object: &mut Value, job_spec: &str) {
+    visit(object, &format!("{job_spec}.podFailurePolicy.rules.*.onPodConditions.*"), &mut |condition| {
+        if condition.get("status").is_none_or(|status| status == "") {
+            condition.insert("status".into(), "True".into());
+        }
+    });
 }
 
 fn job_labels(job: &mut Value) {

@@ -97,11 +97,7 @@ pub fn inherit(new: &mut Value, old: &Value) {
         }
     };
     if has_addresses(old) && has_addresses(spec) {
-        keep(spec, "clusterIP clusterIPs");
-        // A Service that gains or loses its selector while headless gets its families anew.
-        if spec["clusterIP"] != "None" || spec["selector"].is_null() == old["selector"].is_null() {
-            keep(spec, "ipFamilyPolicy ipFamilies");
-        }
+        keep(spec, "clusterIP clusterIPs ipFamilyPolicy ipFamilies");
         if let (true, Some(Value::Array(families))) =
             (spec["ipFamilyPolicy"] == "SingleStack", spec.get_mut("ipFamilies"))
             && old["ipFamilies"].as_array() == Some(families)

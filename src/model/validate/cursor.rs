@@ -8,6 +8,7 @@ use serde_json::Value;
 
 use super::FieldError;
 use super::names::Format;
+use crate::model::Quantity;
 use crate::model::defaults::visit;
 
 const MAX_ERRORS: usize = 100;
@@ -199,7 +200,7 @@ impl<'a> At<'a> {
 
     /// Whether the field differs from the same one of `old`.
     pub fn changed(&self, old: &At, path: &str) -> bool {
-        self.lookup(path) != old.lookup(path)
+        !is_same(self.lookup(path), old.lookup(path), false)
     }
 
     /// Each of these fields, separated by spaces, must be as in `old`.
@@ -207,6 +208,11 @@ impl<'a> At<'a> {
         for name in names.split(' ').filter(|name| self.changed(old, name)) {
             self.get(name).invalid("field is immutable");
         }
+    }
+
+    /// Whether this differs from `old` other than at these paths, which are as `without` takes them.
+    pub fn changed_beyond(&self, old: &At, paths: &str) -> bool {
+        !is_same(&self.without(paths), &old.without(paths), false)
     }
 
     /// A copy without the fields at these paths, which are separated by spaces and as `visit` takes them.
@@ -307,5 +313,18 @@ impl<'a> At<'a> {
                 given.for_each(|other| self.get(other).forbidden(&format!("cannot be given along with {first}")));
             }
         }
+    }
+}
+
+/// Equality, but amounts compare by size, so that `1Ki` is `1024`.
+fn is_same(a: &Value, b: &Value, is_amount: bool) -> bool {
+    match (a, b) {
+        (Value::Array(a), Value::Array(b)) => a.len() == b.len() && a.iter().zip(b).all(|(a, b)| is_same(a, b, false)),
+        (Value::Object(a), Value::Object(b)) => {
+            let holds_amounts = |key: &str| matches!(key, "limits" | "requests" | "overhead" | "sizeLimit" | "divisor");
+            a.len() == b.len()
+                && a.iter().all(|(key, a)| b.get(key).is_some_and(|b| is_same(a, b, is_amount || holds_amounts(key))))
+        }
+        _ => a == b || (is_amount && Quantity::from_value(a).is_some_and(|a| Some(a) == Quantity::from_value(b))),
     }
 }

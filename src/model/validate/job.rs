@@ -61,7 +61,7 @@ fn update(spec: &At, old_job: &At) {
     let (template, old_template) = (spec.get("template"), old.get("template"));
     let is_movable = old.is_true("suspend") && !old_job.has("status.startTime");
     if !is_movable
-        || template.without(PLACEMENT) != old_template.without(PLACEMENT)
+        || template.changed_beyond(&old_template, PLACEMENT)
         || super::placement::among_pods(&template.get("spec"))
             != super::placement::among_pods(&old_template.get("spec"))
     {

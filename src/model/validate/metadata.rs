@@ -19,10 +19,7 @@ pub fn object_meta(meta: &At, format: Format) {
     owners(&meta.get("ownerReferences"));
 
     let finalizers = meta.get("finalizers");
-    meta.each("finalizers", &mut |finalizer| {
-        finalizers.text_must_be(finalizer.str(), qualified_name);
-        finalizer.must_be(finalizer_domain);
-    });
+    meta.each("finalizers", &mut |finalizer| _ = finalizers.text_must_be(finalizer.str(), qualified_name));
     if ["orphan", "foregroundDeletion"].iter().all(|name| finalizers.list().iter().any(|given| given == name)) {
         finalizers.invalid("cannot hold both orphan and foregroundDeletion");
     }

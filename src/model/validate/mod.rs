@@ -23,6 +23,7 @@ mod workload;
 
 use std::cell::RefCell;
 use std::fmt;
+use std::ops::RangeInclusive;
 
 use serde_json::Value;
 
@@ -94,11 +95,6 @@ fn rules_of(object: &Value) -> Option<(Option<Format>, Rules)> {
     }
 }
 
-/// Whether there are rules for the object's kind.
-pub fn has_rules(object: &Value) -> bool {
-    rules_of(object).is_some()
-}
-
 fn judge(new: &Value, old: Option<&Value>, rules: &dyn Fn(&At, Option<&At>)) -> Vec<FieldError> {
     let errors = RefCell::default();
     rules(&At::root(new, &errors), old.map(|old| At::root(old, &errors)).as_ref());
@@ -109,7 +105,12 @@ fn whole(new: &Value, old: Option<&Value>) -> Vec<FieldError> {
     let Some((format, rules)) = rules_of(new) else { return Vec::new() };
     judge(new, old, &|new, old| {
         let meta = new.get("metadata");
-        format.inspect(|format| metadata::object_meta(&meta, *format));
+        if let Some(format) = format {
+            metadata::object_meta(&meta, format);
+            if new.text("kind") != "Event" {
+                meta.each("finalizers", &mut |finalizer| finalizer.optional_as(names::finalizer_domain));
+            }
+        }
         old.inspect(|old| metadata::object_meta_update(&meta, &old.get("metadata")));
         rules(new, old);
     })
@@ -127,7 +128,24 @@ pub fn object(object: &Value) -> Vec<FieldError> {
         meta.entry("uid").or_insert("generated".into());
     });
     defaults::identify(&mut stored);
+    let is_generated = |key: &String| defaults::JOB_LABELS.iter().any(|(label, _)| label == key);
+    let labels = stored["metadata"]["labels"].as_object();
+    if stored["kind"] == "Job" && labels.is_some_and(|all| all.keys().all(is_generated)) {
+        // The API server copies these from the template only after it has judged them there.
+        defaults::visit(&mut stored, "metadata", &mut |meta| _ = meta.remove("labels"));
+    }
     whole(&stored, None)
+}
+
+/// Judges the ports that a Service asks for as an allocator would, for where there is none.
+pub fn node_ports(object: &Value, range: &RangeInclusive<u16>) -> Vec<FieldError> {
+    let within = |port: &At| port.between((*range.start()).into(), (*range.end()).into());
+    judge(object, None, &|service, _| {
+        if (service.text("apiVersion"), service.text("kind")) == ("v1", "Service") {
+            service.each("spec.ports", &mut |port| within(&port.get("nodePort")));
+            within(&service.get("spec.healthCheckNodePort"));
+        }
+    })
 }
 
 /// Judges the new version of an object, with its defaults: its values, and what it changes.

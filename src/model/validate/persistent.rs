@@ -102,7 +102,7 @@ pub fn claim(object: &At, old: Option<&At>) {
     if is_bound {
         free.push_str("resources.requests.storage volumeAttributesClassName");
     }
-    if spec.without(&free) != old.without(&free) {
+    if spec.changed_beyond(&old, &free) {
         spec.forbidden(
             "spec is immutable after creation except resources.requests and volumeAttributesClassName for bound claims",
         );

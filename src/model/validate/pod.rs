@@ -80,7 +80,7 @@ fn update(pod: &At, old: &At) {
         placement::only_narrowed(&spec, &old);
         free.push_str(" nodeSelector affinity");
     }
-    if spec.without(&free) != old.without(&free) || placement::among_pods(&spec) != placement::among_pods(&old) {
+    if spec.changed_beyond(&old, &free) || placement::among_pods(&spec) != placement::among_pods(&old) {
         spec.forbidden(
             "pod updates may not change fields other than a container's image, activeDeadlineSeconds and \
              tolerations (only by additions). Delete the pod and create it again",

@@ -43,7 +43,7 @@ pub fn service(object: &At, old: Option<&At>) {
 
 fn addresses(spec: &At) {
     let (addresses, families) = (spec.get("clusterIPs"), spec.get("ipFamilies"));
-    let (first, mut seen) = (addresses.item(0), Seen::new());
+    let (first, errors, mut seen) = (addresses.item(0), spec.errors(), Seen::new());
     if addresses.is_set() && first.str() != spec.text("clusterIP") {
         addresses.invalid("must start with clusterIP");
     }
@@ -56,7 +56,7 @@ fn addresses(spec: &At) {
             first.invalid("a Service with node ports cannot be headless");
         }
     } else {
-        let (errors, mut index) = (spec.errors(), 0);
+        let mut index = 0;
         spec.each("clusterIPs", &mut |address| address.optional_as(ip_address));
         one_of_each_family(&addresses);
         spec.each("clusterIPs", &mut |address| {
@@ -67,7 +67,8 @@ fn addresses(spec: &At) {
             index += 1;
         });
     }
-    if spec.text("ipFamilyPolicy") == "SingleStack" && addresses.list().len().max(families.list().len()) == 2 {
+    let is_dual = addresses.list().len().max(families.list().len()) == 2;
+    if is_dual && spec.text("ipFamilyPolicy") == "SingleStack" && spec.errors() == errors {
         spec.get("ipFamilyPolicy").invalid("must be PreferDualStack or RequireDualStack for two families");
     }
 }

@@ -37,12 +37,6 @@ pub fn daemon_set(object: &At, old: Option<&At>) {
     old.inspect(|old| object.immutable(old, "spec.selector"));
     selects_template(&spec);
     lasting_template(&spec);
-    spec.each("template.spec.volumes", &mut |volume| {
-        let disk = volume.get("gcePersistentDisk");
-        if disk.is_set() && !disk.is_true("readOnly") {
-            disk.get("readOnly").invalid("must be true, since only one node can write to such a disk");
-        }
-    });
     match strategy.text("type") {
         "OnDelete" => {}
         "RollingUpdate" => {

@@ -3,6 +3,9 @@
 //! No struct of the table contains itself, so the table bounds the nesting. Unknown fields are skipped, as
 //! Kubernetes skips them.
 
+#[cfg(test)]
+mod tests;
+
 use base64::Engine;
 use serde_json::{Map, Value};
 
