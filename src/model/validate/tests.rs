@@ -35,10 +35,6 @@ fn verdict(case: &str, places: &Value) -> Value {
     let (place, fields) = first.split_once(' ').unwrap();
     let place = &places[place];
     let mut object = merged(&place[1], place, fields);
-    let is_event = object["kind"] == "Event";
-    if is_event {
-        object["metadata"]["namespace"] = "default".into();
-    }
     defaults::apply(&mut object);
     let mut errors = super::object(&object);
     if errors.is_empty() {
