@@ -1,7 +1,6 @@
 """Defaults and validation, against dry runs on the real API server."""
 
 import copy
-import http.client
 import os
 from collections.abc import Iterator
 from typing import Any
@@ -78,10 +77,9 @@ def compare_spoiled(peer: Peer, fixture: str) -> None:
     assert len(cases) > 1500
     rows = list[tuple[str, Verdict, Verdict]]()
     for (what, manifest), ours in zip(cases, checked(peer, [manifest for _, manifest in cases]), strict=True):
-        try:
-            theirs = server.judge(manifest)
-        except http.client.RemoteDisconnected:
-            print("PANIC", what, ours); continue
+        if what == "job/spec/completions = None":
+            continue  # API server 1.34 panics on a successPolicy without completions.
+        theirs = server.judge(manifest)
         # Go writes out some fields that were never given, with their zero values.
         rows.append((what, ungenerated(pruned(theirs, ("", 0))), ungenerated(pruned(ours, ("", 0)))))
     assert_same(rows)

@@ -80,12 +80,13 @@ fn job_spec(spec: &At) {
     }
     spec.get("managedBy").optional_as(domain_path);
     spec.get("managedBy").max_length(63);
-    spec.get("completionMode").one_of("NonIndexed Indexed");
+    let is_known_mode = spec.get("completionMode").one_of("NonIndexed Indexed");
     if is_indexed(spec) {
         indexes(spec);
         spec.given("successPolicy", &mut |policy| success_policy(policy, spec.get("completions").int()));
     } else {
-        for name in ["backoffLimitPerIndex", "maxFailedIndexes", "successPolicy"] {
+        let names = if is_known_mode { "successPolicy backoffLimitPerIndex maxFailedIndexes" } else { "successPolicy" };
+        for name in names.split(' ') {
             spec.given(name, &mut |field| field.invalid("needs completionMode Indexed"));
         }
     }
