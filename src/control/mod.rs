@@ -4,8 +4,10 @@
 
 mod cache;
 pub mod claims;
+mod collector;
 mod deployment;
 mod endpoints;
+pub mod namespaces;
 pub mod placement;
 mod queue;
 mod replicaset;
@@ -38,6 +40,7 @@ type Controller = fn(Context) -> Boxed<'static, ()>;
 
 const EMBEDDED: &[Controller] = &[
     // One line each: |context| Box::pin(name::run(context)),
+    |context| Box::pin(collector::run(context)),
     |context| Box::pin(replicaset::run(context)),
     |context| Box::pin(deployment::run(context)),
     |context| Box::pin(endpoints::run(context)),

@@ -34,6 +34,7 @@ views! {
         name: String,
         uid: String,
         controller: bool,
+        block_owner_deletion: bool,
     }
 
     pub struct LocalObjectReference {

@@ -26,6 +26,10 @@ pub async fn start(mut setup: Setup) -> Result<Agent> {
     }
     standalone::announce_changes(&node, &context);
     agent.tasks.push(server::api::serve(node.clone(), store, agent.options.api)?);
+    // If there is none, the server has said why. Pods mount the file all the same.
+    let authority = server::api::Authority::read(node.dirs()).ok().flatten();
+    let certificate = authority.map(|authority| authority.certificate_pem().to_owned()).unwrap_or_default();
+    agent.tasks.push(spawn(control::namespaces::run(context.clone(), certificate)));
     agent.tasks.push(spawn(applier.run(context.clone())));
     agent.tasks.push(spawn(async move {
         let _link = cluster::start_embedded(node.clone(), context.api.clone(), source).await;
