@@ -195,7 +195,15 @@ impl Recorder {
 
     fn event(&self, entry: &Entry) -> Value {
         let Subject { kind, namespace, name, uid, field_path } = &entry.subject;
-        let mut involved = json!({"apiVersion": "v1", "kind": kind.as_str(), "name": name.as_str()});
+        let (api_version, component) = match kind.as_str() {
+            "DaemonSet" => ("apps/v1", "daemonset-controller"),
+            "Deployment" => ("apps/v1", "deployment-controller"),
+            "ReplicaSet" => ("apps/v1", "replicaset-controller"),
+            "CronJob" => ("batch/v1", "cronjob-controller"),
+            "Job" => ("batch/v1", "job-controller"),
+            _ => ("v1", "kubelet"),
+        };
+        let mut involved = json!({"apiVersion": api_version, "kind": kind.as_str(), "name": name.as_str()});
         for (key, value) in [("namespace", namespace), ("uid", uid), ("fieldPath", field_path)] {
             if !value.is_empty() {
                 involved[key] = value.as_str().into();
@@ -219,8 +227,8 @@ impl Recorder {
             "count": entry.count,
             "firstTimestamp": entry.first.to_string(),
             "lastTimestamp": entry.last.to_string(),
-            "source": {"component": "kubelet", "host": node},
-            "reportingComponent": "kubelet",
+            "source": {"component": component, "host": node},
+            "reportingComponent": component,
             "reportingInstance": node,
         });
         event["involvedObject"] = involved;

@@ -3,6 +3,7 @@
 //! Knows how to address, read and follow objects, and nothing of what a node does with them.
 
 mod address;
+mod event_sender;
 pub mod events;
 mod failure;
 mod feed;

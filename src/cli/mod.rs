@@ -2,6 +2,7 @@
 
 mod check;
 mod client;
+mod controller;
 mod doctor;
 mod events;
 mod exec;
@@ -36,6 +37,7 @@ Commands:
   kubeconfig  Print the kubeconfig with which kubectl reaches a standalone node
   image       List, pull, import or remove images
   doctor      Say what this machine lacks, and how to mend it
+  controller  Run the DaemonSet controller against a cluster
   stop        End the agent and its pods gracefully
   reset       Stop, then undo mounts, links, rules and cgroups
 
@@ -66,6 +68,7 @@ fn dispatch(mut flags: Flags) -> Result<ExitCode> {
 
         "image" => image::run(flags),
 
+        "controller" => controller::run(flags),
         "keeper" => keeper::run(flags),
         "" | "help" | "--help" | "-h" => print(HELP),
         "version" | "--version" | "-V" => print(&format!("coracle {}\n", crate::sys::VERSION)),

@@ -5,8 +5,12 @@
 mod cache;
 pub mod claims;
 mod collector;
+mod cronjob;
+pub mod daemonset;
 mod deployment;
 mod endpoints;
+mod job;
+pub mod leader;
 pub mod namespaces;
 pub mod placement;
 mod queue;
@@ -44,6 +48,9 @@ const EMBEDDED: &[Controller] = &[
     |context| Box::pin(replicaset::run(context)),
     |context| Box::pin(deployment::run(context)),
     |context| Box::pin(endpoints::run(context)),
+    |context| Box::pin(daemonset::run(context)),
+    |context| Box::pin(job::run(context)),
+    |context| Box::pin(cronjob::run(context)),
 ];
 
 /// Starts every controller of a standalone node. Dropping the tasks stops them.

@@ -68,6 +68,14 @@ impl Schedule {
         Ok(Self::Calendar(sets))
     }
 
+    /// Whether it names no hour and no day, and so means the same whatever a clock that was never set shows.
+    pub fn is_interval(&self) -> bool {
+        match self {
+            Self::Calendar([_, hours, days, months, weekdays]) => hours & days & months & weekdays & STAR != 0,
+            Self::Every(_) => true,
+        }
+    }
+
     /// The first run later than `after`, or `None` for a date that never comes.
     pub fn next(&self, after: i64, offset: Offset) -> Option<i64> {
         match self {

@@ -2,9 +2,13 @@
 
 use std::fmt;
 use std::ops::Add;
+use std::os::fd::OwnedFd;
 use std::time::Duration;
 
-use rustix::time::{ClockId, clock_gettime};
+use rustix::time::{
+    ClockId, Itimerspec, TimerfdClockId, TimerfdFlags, TimerfdTimerFlags, Timespec, clock_gettime, timerfd_create,
+    timerfd_settime,
+};
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
 /// Microseconds since boot. Unlike `Instant`, it means the same in every process until the next boot.
@@ -43,6 +47,27 @@ pub async fn timeout<T>(limit: Duration, work: impl Future<Output = T>) -> Optio
         None
     })
     .await
+}
+
+/// Tells when the wall clock is set, or the machine wakes from sleep, and otherwise never stirs.
+pub struct ClockWatch(smol::Async<OwnedFd>);
+
+impl ClockWatch {
+    pub fn new() -> std::io::Result<Self> {
+        let timer = timerfd_create(TimerfdClockId::Realtime, TimerfdFlags::CLOEXEC | TimerfdFlags::NONBLOCK)?;
+        // The kernel reports a setting to any absolute timer with this flag, even one that is not armed.
+        let (flags, never) = (TimerfdTimerFlags::ABSTIME | TimerfdTimerFlags::CANCEL_ON_SET, Timespec::default());
+        timerfd_settime(&timer, flags, &Itimerspec { it_interval: never, it_value: never })?;
+        smol::Async::new(timer).map(Self)
+    }
+
+    pub async fn changed(&self) -> std::io::Result<()> {
+        let read = |timer: &OwnedFd| match rustix::io::read(timer, &mut [0; 8]) {
+            Ok(_) | Err(rustix::io::Errno::CANCELED) => Ok(()),
+            Err(errno) => Err(errno.into()),
+        };
+        self.0.read_with(read).await
+    }
 }
 
 /// Wall-clock time. It prints and serialises as Kubernetes does, in whole seconds; `{:#}` adds nanoseconds.
@@ -95,6 +120,11 @@ impl Timestamp {
             _ => return None,
         };
         Some(Self { seconds: day.seconds + time - offset, nanos })
+    }
+
+    /// With microseconds, as a Lease has its times.
+    pub fn to_micro_time(self) -> String {
+        format!("{}.{:06}Z", self.to_string().trim_end_matches('Z'), self.nanos / 1000)
     }
 
     /// Whole seconds from `earlier` to this, and zero if `earlier` is in fact later.

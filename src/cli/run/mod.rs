@@ -71,7 +71,7 @@ async fn serve(options: Options) -> Result<()> {
     Ok(())
 }
 
-fn listen_for(signals: &[Signal]) -> Result<Signals> {
+pub(super) fn listen_for(signals: &[Signal]) -> Result<Signals> {
     Signals::new(signals).context(|| "cannot listen for signals")
 }
 

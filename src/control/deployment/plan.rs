@@ -1,7 +1,6 @@
 //! Decides the size of each of a Deployment's ReplicaSets. No I/O and no clock.
 
-use crate::control::workload::{portion, ranked};
-use crate::model::IntOrString;
+use crate::control::workload::{Strategy, portion, ranked};
 
 views! {
     pub struct Spec {
@@ -11,16 +10,6 @@ views! {
         revision_history_limit: Option<i64>,
         progress_deadline_seconds: Option<i64>,
         strategy: Strategy,
-    }
-
-    pub struct Strategy {
-        kind as "type": String,
-        rolling_update: RollingUpdate,
-    }
-
-    pub struct RollingUpdate {
-        max_surge: IntOrString,
-        max_unavailable: IntOrString,
     }
 }
 

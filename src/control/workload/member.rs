@@ -62,6 +62,11 @@ impl Member {
         self.object.metadata.creation_timestamp.unwrap_or_default().seconds
     }
 
+    /// Among pods that duplicate each other, the lowest stays.
+    pub fn seniority(&self) -> (bool, i64, &str) {
+        (!self.is_bound, self.created(), &self.object.metadata.name)
+    }
+
     /// The pod that would be missed least comes first.
     pub fn worth(&self) -> Rank {
         let cost = self.object.metadata.annotation("controller.kubernetes.io/pod-deletion-cost");
@@ -96,6 +101,10 @@ pub fn ranked<T: Clone>(items: &[T], rank: &dyn Fn(&T) -> Rank) -> Vec<T> {
     let mut ranks: Vec<_> = items.iter().map(rank).zip(0..).collect();
     sort(&mut ranks);
     ranks.iter().filter_map(|(_, index)| items.get(*index).cloned()).collect()
+}
+
+pub fn rising<T: Clone>(items: &[T], key: &dyn Fn(&T) -> i64) -> Vec<T> {
+    ranked(items, &|item| [key(item); 7])
 }
 
 pub fn count<T>(items: &[T], counts: &dyn Fn(&T) -> bool) -> i64 {

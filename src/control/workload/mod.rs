@@ -13,7 +13,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-pub use member::{Member, Rank, count, ranked};
+pub use member::{Member, count, ranked, rising};
 pub use status::{Condition, Conditions};
 pub use timers::{Timers, is_believable};
 pub use turn::Turn;
@@ -26,6 +26,18 @@ use crate::sys::task::Boxed;
 
 /// The most creates, and the most deletes, of one sync.
 pub const BURST: usize = 500;
+
+views! {
+    pub struct Strategy {
+        kind as "type": String,
+        rolling_update: RollingUpdate,
+    }
+
+    pub struct RollingUpdate {
+        max_surge: IntOrString,
+        max_unavailable: IntOrString,
+    }
+}
 
 pub struct Family {
     pub owner: &'static Resource,

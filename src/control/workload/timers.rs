@@ -78,6 +78,11 @@ impl Timers {
         self.has_come(mark.at + Duration::from_secs(seconds).saturating_sub(mark.span))
     }
 
+    /// For putting stamps in order. One from the future was made before the clock went back, and so is the oldest.
+    pub fn recency(&self, stamp: Timestamp) -> i64 {
+        if stamp.seconds > self.now.seconds { i64::MIN } else { stamp.seconds }
+    }
+
     /// Whether a finished pod may be replaced now: at once the first time, and then at intervals that double.
     pub fn may_retry(&self, slot: String) -> bool {
         let mut retries = self.retries.borrow_mut();

@@ -50,8 +50,7 @@ async fn renew(cluster: &Cluster, api: &dyn Api, held: Option<Object>) -> Reply<
             found => Some(found?),
         },
     };
-    let now = Timestamp::now();
-    let renew_time = format!("{}.{:06}Z", now.to_string().trim_end_matches('Z'), now.nanos / 1000);
+    let renew_time = Timestamp::now().to_micro_time();
     let new = || json!({"apiVersion": LEASES.api_version, "kind": "Lease", "metadata": {"name": name}});
     let mut lease = held.as_ref().map_or_else(new, Object::to_value);
     lease["spec"] = json!({"holderIdentity": name, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": renew_time});

@@ -1,0 +1,115 @@
+//! Decides which run of a CronJob is owed, and when the next falls. No I/O and no clock.
+
+use std::time::Duration;
+
+use crate::control::workload::{Timers, is_believable};
+use crate::model::cron::{Offset, Schedule};
+
+/// After the clock goes back by no more than this, the runs already made are not repeated. Beyond it, the old time
+/// was wrong, and waiting for it to come round could take years.
+const MAX_SETBACK: i64 = 3 * 3600;
+/// A longer silence is taken for a jump of the clock, in which no run was really missed.
+const MAX_ARREARS: i64 = 90 * 86_400;
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum Owed {
+    Nothing,
+    /// The latest of the runs that have fallen due. The others are dropped.
+    Run(i64),
+    TooLate(i64),
+    /// The schedule names hours or days, and the clock has never been set.
+    ClockUnset,
+    /// The schedule names a date that never comes.
+    Never,
+}
+
+/// `last` is the time of the last run, or else of the CronJob's creation. The alarm is set for the next run.
+pub fn owed(schedule: &Schedule, offset: Offset, last: i64, deadline: Option<i64>, timers: &Timers) -> Owed {
+    let now = timers.now.seconds;
+    if !is_believable(now) && !schedule.is_interval() {
+        return Owed::ClockUnset;
+    }
+    let is_credible = |time: &i64| {
+        *time <= now + MAX_SETBACK
+            && is_believable(*time) == is_believable(now)
+            && schedule.next(*time, offset).is_some_and(|first| first >= now - MAX_ARREARS)
+    };
+    // The memo stands in for a `last` that this clock cannot be compared with, until there has been a run.
+    let since = Some(last).filter(is_credible).max(timers.memo.get().filter(is_credible)).unwrap_or(now);
+    let due = schedule.latest(since, now, offset);
+    let Some(next) = schedule.next(due.unwrap_or(since), offset) else { return Owed::Never };
+    let wait = Duration::from_secs(next.abs_diff(now)).saturating_sub(Duration::from_nanos(timers.now.nanos.into()));
+    timers.has_come(timers.uptime + wait);
+    let (owed, settled) = match due {
+        None => (Owed::Nothing, since),
+        Some(due) if deadline.is_some_and(|deadline| now - due > deadline) => (Owed::TooLate(due), due),
+        Some(due) => (Owed::Run(due), since),
+    };
+    timers.memo.set(Some(settled));
+    owed
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const HOUR: i64 = 3600;
+    const DAY: i64 = 24 * HOUR;
+    const YEAR: i64 = 365 * DAY;
+    /// A midnight in 2027.
+    const TODAY: i64 = 20_833 * DAY;
+
+    /// Syncs at each setting of the clock, then follows the alarms for `span` seconds, and gives the runs.
+    fn runs(schedule: &str, mut last: i64, settings: &[(i64, i64)]) -> Vec<i64> {
+        let schedule = Schedule::parse(schedule).unwrap();
+        let (mut timers, mut uptime, mut runs) = (Timers::default(), 0, Vec::new());
+        for &(mut wall, span) in settings {
+            let end = wall + span;
+            while wall <= end {
+                timers = timers.at(wall, uptime);
+                if let Owed::Run(due) = owed(&schedule, &|_| 0, last, None, &timers) {
+                    last = due;
+                    runs.push(due);
+                }
+                let Some(alarm) = timers.alarm() else { break };
+                let wait = alarm.since(timers.uptime).as_secs();
+                (wall, uptime) = (wall + wait.cast_signed(), uptime + wait);
+            }
+        }
+        runs
+    }
+
+    #[test]
+    fn the_clock_may_do_anything() {
+        let (three, later, earlier) = (TODAY + 3 * HOUR, TODAY + 9 * YEAR, TODAY - 5 * YEAR);
+        for (why, last, settings, want) in [
+            ("one run a day", TODAY, &[(TODAY, 2 * DAY)][..], &[three, three + DAY][..]),
+            ("a week off is made up once", three - 7 * DAY, &[(TODAY + 4 * HOUR, HOUR)], &[three]),
+            ("an unset clock runs nothing", three, &[(0, 9 * DAY)], &[]),
+            ("and then catches up", three - DAY, &[(0, DAY), (three + 60, 60)], &[three]),
+            ("made in 1970, it owes nothing", 5, &[(9, 60), (three + 60, DAY)], &[three + DAY]),
+            ("years ahead", three - DAY, &[(TODAY, 60), (later, DAY)], &[later + 3 * HOUR]),
+            ("and back again", three - DAY, &[(later, DAY), (TODAY, DAY)], &[later + 3 * HOUR, three]),
+            ("years back", three, &[(earlier + 4 * HOUR, DAY)], &[earlier + DAY + 3 * HOUR]),
+            ("an hour back repeats nothing", TODAY, &[(TODAY, 3 * HOUR), (three - HOUR, 9 * HOUR)], &[three]),
+        ] {
+            assert_eq!(runs("0 3 * * *", last, settings), want, "{why}");
+        }
+    }
+
+    #[test]
+    fn an_interval_needs_no_true_time() {
+        let settings = [(10, HOUR), (TODAY + 10, HOUR / 2)];
+        assert_eq!(runs("*/30 * * * *", TODAY, &settings), [HOUR / 2, HOUR, TODAY + HOUR / 2]);
+        assert_eq!(runs("@every 25m", TODAY, &settings), [1510, 3010, TODAY + 1510]);
+    }
+
+    #[test]
+    fn a_late_run_is_dropped_and_a_date_that_never_comes_is_told() {
+        let at = |now| Timers::default().at(now, 0);
+        let ask = |text, now| owed(&Schedule::parse(text).unwrap(), &|_| 0, TODAY, Some(30), &at(now));
+        assert_eq!(ask("@hourly", TODAY + HOUR + 30), Owed::Run(TODAY + HOUR));
+        assert_eq!(ask("@hourly", TODAY + HOUR + 31), Owed::TooLate(TODAY + HOUR));
+        assert_eq!(ask("0 0 30 2 *", TODAY), Owed::Never);
+    }
+}
