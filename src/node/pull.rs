@@ -18,10 +18,8 @@ pub async fn image_for(ctx: &PodContext, images: &Images, container: &Container)
         refuse("InspectFailed", "InvalidImageName", format!("Failed to apply default image tag {name:?}: {error}"))
     })?;
     // Admission checks this too, but a running pod's image can be changed.
-    if reference.is_host() && ctx.pod.source() != "file" {
-        let message = "Image \"host\" is only for pods from the manifest folder. Name an image in a registry.";
-        return Err(refuse("InspectFailed", "InvalidImageName", message.into()));
-    }
+    prepare::check_host_image(&ctx.pod, &ctx.facts, name)
+        .map_err(|error| refuse("InspectFailed", "InvalidImageName", error.to_string()))?;
     let (store, wanted) = (images.clone(), reference.clone());
     let stored = DISK.run(move || store.find(&wanted)).await.map_err(|error| {
         refuse("InspectFailed", "ImageInspectError", format!("Failed to inspect image {name:?}: {error}"))

@@ -16,7 +16,7 @@ mod termination;
 
 use std::fmt;
 
-pub use admission::admit;
+pub use admission::{admit, check_host_image};
 pub use container::container;
 pub use dns::name_servers;
 pub use hosts::{await_name_servers, host_ports, sandbox, write_network_files};
