@@ -80,7 +80,7 @@ fn other_kinds_have_their_fields_and_versions_checked() {
     }
 }
 
-const CRON_JOB: &str = "apiVersion: batch/v1\nkind: CronJob\nmetadata: {name: n}\nspec:\n  schedule: '@daily'\n  \
+const CRON_JOB: &str = "apiVersion: batch/v1\nkind: CronJob\nmetadata: {name: a}\nspec:\n  schedule: '@daily'\n  \
     jobTemplate:\n    spec:\n      template:\n        spec:\n          restartPolicy: Never\n          \
     containers: [{name: c, image: i}]\n";
 
@@ -94,9 +94,9 @@ fn a_template_is_judged_and_reviewed_at_its_own_lines() {
     assert_eq!((code, errors.as_str()), (0, ""));
     assert_eq!(serde_json::from_str::<Value>(&out).unwrap()["items"][0]["spec"]["concurrencyPolicy"], "Allow");
     for (field, want_code, want) in [
-        ("dnsPolicy: Maybe", 1, ":12: CronJob n: spec.jobTemplate.spec.template.spec.dnsPolicy: Unsupported"),
-        ("hostUsers: false", 0, ":12: warning: CronJob n: spec.jobTemplate.spec.template.spec.hostUsers: User"),
-        ("hostnameOverride: a", 0, ":12: warning: CronJob n: spec.jobTemplate.spec.template.spec.hostnameOverride"),
+        ("dnsPolicy: Maybe", 1, ":12: CronJob a: spec.jobTemplate.spec.template.spec.dnsPolicy: Unsupported"),
+        ("hostUsers: false", 0, ":12: warning: CronJob a: spec.jobTemplate.spec.template.spec.hostUsers: User"),
+        ("hostnameOverride: a", 0, ":12: warning: CronJob a: spec.jobTemplate.spec.template.spec.hostnameOverride"),
     ] {
         let (code, _, errors) = check_text(&[], &format!("{CRON_JOB}          {field}\n"));
         assert!(code == want_code && errors.contains(want) && errors.lines().count() == 1, "{field}: {errors}");

@@ -53,7 +53,8 @@ def ungenerated(value: Any) -> Any:
 def test_check_gives_the_verdicts(peer: Peer) -> None:
     cases = [(case, verdict) for case, verdict in verdicts.recorded() if " then" not in case]
     ours = checked(peer, [verdicts.build(case) for case, _ in cases])
-    assert_same([(case, ungenerated(verdict), ungenerated(got)) for (case, verdict), got in zip(cases, ours, strict=True)])
+    pairs = zip(cases, ours, strict=True)
+    assert_same([(case, ungenerated(verdict), ungenerated(got)) for (case, verdict), got in pairs])
 
 
 def spoiled(value: Any, path: str) -> Iterator[tuple[str, Any]]:

@@ -67,6 +67,8 @@ def comparable(stored: Doc, manifest: Doc) -> Doc:
     if stored["kind"] in ("DaemonSet", "PersistentVolume", "PersistentVolumeClaim"):
         metadata.pop("annotations", None)
         metadata.pop("finalizers", None)
+    if stored["kind"] == "Event":
+        return dict(pruned(stored, [""]))
     if stored["kind"] == "Service":
         for field, cause in (("clusterIP",) * 2, ("clusterIPs", "clusterIP"), ("healthCheckNodePort",) * 2):
             if not given.get(cause):
@@ -74,7 +76,7 @@ def comparable(stored: Doc, manifest: Doc) -> Doc:
         for port, asked in zip(spec.get("ports", []), given.get("ports") or [], strict=True):
             if not asked.get("nodePort"):
                 port.pop("nodePort", None)
-    return stored
+    return dict(stored)
 
 
 class Server:
@@ -90,7 +92,7 @@ class Server:
         self.connection = http.client.HTTPSConnection(urlsplit(cluster["server"]).netloc, context=tls)
 
     def request(self, method: str, path: str, body: Doc | None = None) -> tuple[int, Doc]:
-        self.connection.request(method, path, body and json.dumps(body), {"Content-Type": "application/json"})
+        self.connection.request(method, path, json.dumps(body) if body else None, {"Content-Type": "application/json"})
         reply = self.connection.getresponse()
         return reply.status, json.load(reply)
 
@@ -165,7 +167,7 @@ def assert_same(rows: Sequence[tuple[str, Verdict, Verdict]]) -> None:
     """Each row is what was tried, the right verdict, and the one under test."""
     report = []
     for what, *verdicts in rows:
-        right, got = (json.dumps(verdict, indent=0, sort_keys=True).replace(",", "").split("\n") for verdict in verdicts)
+        right, got = (json.dumps(one, indent=0, sort_keys=True).replace(",", "").split("\n") for one in verdicts)
         if right != got:
             changes = [line for line in difflib.ndiff(right, got) if line[0] in "+-"]
             report.append(f"{what:.300}\n    {' '.join(changes):.500}")

@@ -39,9 +39,6 @@ EndpointSlice ports.*.name ""
 EndpointSlice ports.*.protocol "TCP"
 PersistentVolume spec.persistentVolumeReclaimPolicy "Retain"
 PersistentVolume|PersistentVolumeClaim spec.volumeMode "Filesystem"
-ControllerRevision revision 0
-Event reportingComponent ""
-Event reportingInstance ""
 TokenRequest spec.expirationSeconds 3600"#;
 
 /// Of a pod's volume, and of a PersistentVolume's spec.

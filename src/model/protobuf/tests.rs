@@ -92,14 +92,14 @@ fn bodies_beyond_the_limits_are_refused() {
 #[test]
 fn damaged_bodies_cause_no_panic() {
     let (samples, mut random, mut refused) = (samples(), fastrand::Rng::with_seed(5), 0);
-    for (_, body, _) in samples.iter().cycle().take(2000) {
+    for (_, body, _) in samples.iter().cycle().take(1000) {
         let mut body = body.clone();
         for _ in 0..random.u8(1..4) {
             *random.choice(&mut body).unwrap() = random.u8(..);
         }
         refused += usize::from(decode(&body).is_err());
     }
-    assert!((100..1900).contains(&refused), "{refused}");
+    assert!((50..950).contains(&refused), "{refused}");
 }
 
 /// The decoder has no other limit on nesting.

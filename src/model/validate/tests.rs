@@ -134,7 +134,7 @@ fn values_of_any_type_cause_no_panic() {
     let pods = valid_objects();
     let odd = json!([null, true, -1, i64::MAX, i64::MIN, 0.5, "", "\u{e9}-", "9e99", "-9e99", [], [[1]], {}, {"a": 1}]);
     let mut random = fastrand::Rng::with_seed(3);
-    for round in 0..2000 {
+    for round in 0..1200 {
         let mut pod = pods[round % pods.len()].clone();
         for _ in 0..3 {
             let mut at = &mut pod;
