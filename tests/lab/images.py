@@ -6,6 +6,7 @@ import http.client
 import io
 import json
 import platform
+import re
 import subprocess
 import tarfile
 from pathlib import Path
@@ -99,6 +100,13 @@ def busybox_layer(program: Path = Path("/bin/busybox"), *more: Entry) -> bytes:
         *(entry(f"bin/{name}", type=tarfile.SYMTYPE, linkname="busybox") for name in applets if name != "busybox"),
         *more,
     )
+
+
+def push_programs(repo: str, tag: str, *programs: str) -> None:
+    """Pushes an image of busybox and these installed programs, with the libraries that they need."""
+    libraries = re.findall(r"(/\S+) \(0x", subprocess.check_output(["ldd", *programs], text=True))
+    files = (entry(path[1:], Path(path).read_bytes(), mode=0o755) for path in sorted({*programs, *libraries}))
+    push(repo, [busybox_layer(), layer(*files)], tag)
 
 
 def push_all(pause: Path) -> None:
