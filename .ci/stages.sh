@@ -5,7 +5,8 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 readonly ACTIONLINT=1.7.12
 readonly PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0 types-PyYAML==6.0.12.20261223)
-default_stages=(format scripts release clippy test build peer conformance qemu qemu32)
+default_stages=(format scripts release clippy test build peer conformance standalone qemu qemu32)
+lab_flags=() case_flags=()
 
 export CORACLE_CACHE=${CORACLE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/coracle}
 export CORACLE_BUILDER=${CORACLE_BUILDER:-zig}
@@ -64,6 +65,12 @@ stage_peer() {
 
 stage_conformance() {
     need_binaries x86_64
+    conformance coracle dist/coracle-x86_64
+}
+
+stage_standalone() {
+    need_binaries x86_64
+    lab_flags=(--registry-only) case_flags=(--without cluster)
     conformance coracle dist/coracle-x86_64
 }
 
@@ -143,10 +150,10 @@ card() {
 conformance() {
     tests/lab/lab install
     python3 -c 'import yaml' 2>/dev/null || local PATH=/usr/bin:$PATH # the lab installs PyYAML for Debian's Python
-    tests/lab/lab up
+    tests/lab/lab up "${lab_flags[@]}"
     tests/lab/lab node "$@"
     tests/lab/lab exec tests/conformance/push-images
-    if ! tests/lab/lab exec tests/conformance/run --node "$1" --jobs 8; then
+    if ! tests/lab/lab exec tests/conformance/run --node "$1" --jobs 8 "${case_flags[@]}"; then
         tail -n 100 "${LAB_HOME:-/var/tmp/coracle-lab}/$LAB/nodes/$1/agent.log"
         return 1
     fi

@@ -37,7 +37,11 @@ pub async fn run(context: Context, certificate: String) {
 async fn sync(context: &Context, name: String, certificate: &str) -> Reply<()> {
     match context.api.get(&NAMESPACES.named("", &name)).await {
         Ok(namespace) if namespace.metadata.deletion_timestamp.is_some() => empty(context, &namespace).await,
-        Ok(_) => furnish(context, &name, certificate).await,
+        Ok(_) => match furnish(context, &name, certificate).await {
+            // It has been deleted meanwhile, which brings it back here.
+            Err(Failure { code: Failure::FORBIDDEN, message, .. }) if message.contains("being terminated") => Ok(()),
+            outcome => outcome,
+        },
         Err(failure) => failure.unless_missing(),
     }
 }

@@ -83,7 +83,8 @@ def test_kubectl_edits_last_until_the_manifest_changes(peer: Peer) -> None:
     job = thing("Job", "once", "batch/v1", spec={"ttlSecondsAfterFinished": 0})
     job["spec"]["template"] = {"spec": pod_manifest("", "true", restartPolicy="Never")["spec"]}
     write(peer, "app.yaml", deployment(), words("one"), job)
-    done = wait_for("the Job", lambda: (peer.get("job/once") or {})["status"]["completionTime"] and peer.get("job/once"))
+    wait_for("the Job", lambda: (peer.get("job/once") or {})["status"]["completionTime"])
+    done = peer.get("job/once")
     peer.kubectl("scale", "deployment/web", "--replicas=2")
     peer.kubectl("patch", "configmap/words", "--patch", '{"data": {"WORD": "by hand"}}')
     peer.kubectl("rollout", "status", "deployment/web")
