@@ -122,12 +122,12 @@ fn merge_list(target: &mut Value, patch: &[Value], order: Option<&[Value]>, fiel
             Some(other) => return Err(format!("{DIRECTIVE} in {name} must be replace or delete, not {other}")),
         }
     }
+    let old_count = target.as_array().map_or(0, Vec::len);
     let (mut items, deleted) = (Vec::new(), positions(&deletions, key));
     if !replaces {
         items.extend(tree::into_items(target).into_iter().filter(|item| !deleted.contains_key(&identity(item, key))));
     }
-    let before = positions(&items, key);
-    let mut known = before.clone();
+    let (mut known, mut settled) = (positions(&items, key), items.len());
     for change in &changes {
         // A list that is given whole keeps items that share a key, such as port 53 for both TCP and UDP.
         let mut index = items.len();
@@ -148,8 +148,11 @@ fn merge_list(target: &mut Value, patch: &[Value], order: Option<&[Value]>, fiel
         if !changes.iter().map(|change| identity(change, key)).all(|change| rest.any(|listed| listed == change)) {
             return Err(format!("{name} does not follow its {ORDER}{name}"));
         }
+        // Kubernetes then counts as old as many of the new items as there were deletions.
+        settled = old_count;
     }
-    *target = if replaces { items } else { arrange(items, order.unwrap_or(&changes), &before, key) }.into();
+    known.retain(|_, index| *index < settled);
+    *target = if replaces { items } else { arrange(items, order.unwrap_or(&changes), &known, key) }.into();
     Ok(())
 }
 

@@ -138,7 +138,8 @@ impl Planner<'_> {
             tree::items(old, "ports").iter().any(|port| port["nodePort"] == number) || old[HEALTH_PORT] == number;
         let why = if is_taken_here || !self.is_free(&format!("node-port {number}")) {
             "provided port is already allocated".into()
-        } else if was_held || number.try_into().is_ok_and(|number| range.contains(&number)) {
+        } else if was_held || self.plan.dry_run || number.try_into().is_ok_and(|number| range.contains(&number)) {
+            // A dry run in Kubernetes does not check the range either.
             return Ok(());
         } else {
             format!(
