@@ -251,7 +251,8 @@ mod tests {
     fn owned(name: &str, owners: &[&Value]) -> Value {
         let reference = |owner: &&Value| {
             let (kind, metadata) = (&owner["kind"], &owner["metadata"]);
-            json!({"apiVersion": "v1", "kind": kind, "name": metadata["name"], "uid": metadata["uid"], "blockOwnerDeletion": true})
+            let (name, uid) = (&metadata["name"], &metadata["uid"]);
+            json!({"apiVersion": "v1", "kind": kind, "name": name, "uid": uid, "blockOwnerDeletion": true})
         };
         json!({"metadata": {"name": name, "ownerReferences": owners.iter().map(reference).collect::<Vec<_>>()}})
     }

@@ -102,7 +102,8 @@ pub static KINDS: [Kind; 17] = [
         resource: &api::DAEMON_SETS,
         short_names: &["ds"],
         lasting: Lasting::Only("collisionCount"),
-        first_status: r#"{"currentNumberScheduled":0,"desiredNumberScheduled":0,"numberMisscheduled":0,"numberReady":0}"#,
+        first_status: r#"{"currentNumberScheduled":0,"desiredNumberScheduled":0,
+            "numberMisscheduled":0,"numberReady":0}"#,
         ..WORKLOAD
     },
     Kind {

@@ -17,7 +17,8 @@ use crate::sys::dirs::Dirs;
 use crate::sys::{Result, printable};
 
 const NAMESPACES: [&str; 4] = ["default", "kube-node-lease", "kube-public", "kube-system"];
-const API_SERVICE: &str = r#"{"metadata":{"name":"kubernetes","labels":{"component":"apiserver","provider":"kubernetes"}},
+const API_SERVICE: &str = r#"{"metadata":{"name":"kubernetes",
+"labels":{"component":"apiserver","provider":"kubernetes"}},
 "spec":{"ports":[{"name":"https","port":443,"targetPort":6443}]}}"#;
 
 impl Store {

@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from direct import Client
-from support import PKI, Doc, Node, Peer, wait_for
+from support import PKI, Doc, Node, Peer, lab, wait_for
 from test_own_api import admin_of
 
 LAB_ENV = {"LAB_KCM_FLAGS": "--controllers=serviceaccount-controller"}
@@ -25,7 +25,14 @@ MEDIA = {
 }
 # What each server makes up for itself, and what a controller may have written by the time of the answer.
 MADE_UP = r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}|(?<=access-)\w{5}|(?<=made-)\w{5}|\d{4}-\d\d-\d\dT[\d:]{8}Z"
-UNCOMPARED = {"managedFields", "resourceVersion", "continue", "remainingItemCount", "token", "deployment.kubernetes.io/revision"}
+UNCOMPARED = {
+    "managedFields",
+    "resourceVersion",
+    "continue",
+    "remainingItemCount",
+    "token",
+    "deployment.kubernetes.io/revision",
+}
 
 # The code of Kubernetes, and that of coracle. docs/store.md gives the reasons.
 DELIBERATE = {
@@ -105,10 +112,21 @@ def objects(do: Session) -> None:
         do("POST", f"{MAPS}?{query}", {**named("b", labels={"x": "2"}), "misspelt": 1})
         do("GET", f"{MAPS}/b")
     do.note("a no-op keeps the version", do("PUT", f"{MAPS}/a", first)["metadata"] == first["metadata"])
-    for body in ({**first, "data": {"k": "w"}}, first, named("a", uid="other"), named("b"), named("a", labels={"x": "1"})):
+    for body in (
+        {**first, "data": {"k": "w"}},
+        first,
+        named("a", uid="other"),
+        named("b"),
+        named("a", labels={"x": "1"}),
+    ):
         do("PUT", f"{MAPS}/a", body)
     do("PUT", f"{MAPS}/absent", named("absent"))
-    for metadata in ({"uid": "x"}, {"name": "x"}, {"resourceVersion": "1"}, {"deletionTimestamp": "2020-01-01T00:00:00Z"}):
+    for metadata in (
+        {"uid": "x"},
+        {"name": "x"},
+        {"resourceVersion": "1"},
+        {"deletionTimestamp": "2020-01-01T00:00:00Z"},
+    ):
         do("MERGE", f"{MAPS}/a", {"metadata": metadata})
     do("MERGE", f"{MAPS}/b", {"immutable": True, "metadata": {"creationTimestamp": None, "generation": 7}})
     do("MERGE", f"{MAPS}/b", {"data": {"k": "v"}})
@@ -147,7 +165,11 @@ def objects(do: Session) -> None:
     do("MERGE", f"{CORE}/secrets/a", {"stringData": {"l": "w"}})
     do("MERGE", f"{CORE}/secrets/a", {"type": "Opaque"})
     do("GET", f"{CORE}/secrets?fieldSelector=type%3Da.test/kind")
-    about = {"involvedObject": {"kind": "Pod", "namespace": "s", "name": "e"}, "reason": "R", "reportingComponent": "me"}
+    about = {
+        "involvedObject": {"kind": "Pod", "namespace": "s", "name": "e"},
+        "reason": "R",
+        "reportingComponent": "me",
+    }
     do("PUT", f"{CORE}/events/e", {**named("e"), **about})
     for query in ("involvedObject.name%3De,reason%3DR", "source%3Dme", "type%3Dx", "message%3Dx"):
         do("GET", f"{CORE}/events?fieldSelector={query}")
@@ -231,7 +253,9 @@ def services(do: Session) -> None:
         spec = answer["spec"]
         return spec["clusterIP"], spec["ports"][0]["nodePort"], spec.get("healthCheckNodePort")
 
-    do.note("what was asked for", held(do("POST", SERVICES, service("dns", 30053, type="NodePort", clusterIP="10.96.0.10"))))
+    do.note(
+        "what was asked for", held(do("POST", SERVICES, service("dns", 30053, type="NodePort", clusterIP="10.96.0.10")))
+    )
     for query in ("?dryRun=All", ""):
         for address in ("10.96.0.10", "10.96.0.0", "10.96.255.255", "10.97.0.1", "fd00::1", "x"):
             do("POST", SERVICES + query, service("b", clusterIP=address))
@@ -266,7 +290,10 @@ def template(**spec: object) -> Doc:
 
 
 def workloads(do: Session) -> None:
-    owner, job = {"selector": {"matchLabels": {"a": "b"}}, "template": template()}, {"template": template(restartPolicy="Never")}
+    owner, job = (
+        {"selector": {"matchLabels": {"a": "b"}}, "template": template()},
+        {"template": template(restartPolicy="Never")},
+    )
     claim = {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}}
     for path, spec in (
         (f"{APPS}/deployments", {**owner, "replicas": 0, "paused": True}),
@@ -359,12 +386,19 @@ def patches(do: Session) -> None:
     for operation in operations:
         do("JSON", path, [operation])
     do("JSON", path, {})
-    do("APPLY", f"{MAPS}/x?fieldManager=m", {"apiVersion": "v1", "kind": "ConfigMap", **named("x")}, "patch: server-side apply")
+    do(
+        "APPLY",
+        f"{MAPS}/x?fieldManager=m",
+        {"apiVersion": "v1", "kind": "ConfigMap", **named("x")},
+        "patch: server-side apply",
+    )
 
 
 def differences(ours: Any, theirs: Any, path: str = "") -> list[str]:
     if isinstance(ours, dict) and isinstance(theirs, dict):
-        return [line for key in {**ours, **theirs} for line in differences(ours.get(key), theirs.get(key), f"{path}.{key}")]
+        return [
+            line for key in {**ours, **theirs} for line in differences(ours.get(key), theirs.get(key), f"{path}.{key}")
+        ]
     if isinstance(ours, list) and isinstance(theirs, list) and len(ours) == len(theirs):
         return [line for at, item in enumerate(ours) for line in differences(item, theirs[at], f"{path}[{at}]")]
     return [] if ours == theirs else [f"  {path}: coracle {ours}, Kubernetes {theirs}"]
@@ -443,3 +477,24 @@ def test_kills_during_binds_leave_each_pod_bound_or_unbound(peer: Peer) -> None:
         assert int(listing["metadata"]["resourceVersion"]) > newest
         newest = int(listing["metadata"]["resourceVersion"])
     assert len(bound) == len(names) // 2
+
+
+def test_a_full_disk_fails_the_write_and_loses_nothing(peer: Peer) -> None:
+    node, path = start_standalone(peer), "/api/v1/namespaces/default/configmaps"
+    admin_of(peer, node)
+    node.stop(keep_pods=True)
+    lab("node-exec", node.name, "mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", node.state / "store")
+    node.start("--kubeconfig=", wait=False)
+    client = admin_of(peer, node)
+    kept = client.send("POST", path, {**named("kept"), "data": {"k": "old"}})
+    assert lab("node-exec", node.name, "dd", "if=/dev/zero", f"of={node.state}/store/filler", check=False).returncode
+    code, status = Session(client).ask("MERGE", f"{path}/kept", {"data": {"k": "new"}})
+    assert code == 500 and "No space left" in status["message"], status
+    assert json.loads(client.get(f"{path}/kept")) == kept
+
+    node.stop(keep_pods=True)
+    node.start("--kubeconfig=", wait=False)
+    client = admin_of(peer, node)
+    assert json.loads(client.get(f"{path}/kept")) == kept
+    lab("node-exec", node.name, "rm", node.state / "store/filler")
+    assert client.send("PATCH", f"{path}/kept", {"data": {"k": "new"}})["data"] == {"k": "new"}
