@@ -1,7 +1,7 @@
 """--service-proxy against the real API server and EndpointSlice controller."""
 
-from web import EXAMPLES, fetch, in_pod, on_node, service, warnings, web_pod
 from support import Peer, lab, wait_for
+from web import EXAMPLES, fetch, in_pod, on_node, service, warnings, web_pod
 
 
 def test_the_manuals_access_is_needed_and_enough_and_rules_outlast_the_server(peer: Peer) -> None:
@@ -15,7 +15,9 @@ def test_the_manuals_access_is_needed_and_enough_and_rules_outlast_the_server(pe
     peer.kubectl("apply", "--filename", EXAMPLES / "service-proxy")
     wait_for("the node port", lambda: fetch(node.sandbox.ip, 30080) == "one")
     cluster_ip = peer.get("service/web")["spec"]["clusterIP"]
-    assert in_pod(peer, "one", f"wget -qO- {cluster_ip}") == on_node(node, "busybox", "wget", "-qO-", cluster_ip) == "one"
+    assert (
+        in_pod(peer, "one", f"wget -qO- {cluster_ip}") == on_node(node, "busybox", "wget", "-qO-", cluster_ip) == "one"
+    )
     wait_for("the warning", lambda: "healthCheckNodePort" in warnings(peer, "UnsupportedField"))
 
     node.stop(keep_pods=True)

@@ -7,8 +7,8 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import images
-from web import EXAMPLES, fetch, in_pod, on_node, service, warnings, web_pod, web_server
 from support import DEADLINE, NODE_IP, Peer, run, wait_for
+from web import EXAMPLES, fetch, in_pod, on_node, service, warnings, web_pod, web_server
 
 REGISTRY_ONLY = True
 LAN_HOST = NODE_IP
@@ -154,7 +154,9 @@ def test_dns(peer: Peer) -> None:
     # A resolver of the machine's on every address, as Pi-hole is, and a pod with that host port as well.
     many = [f"--host-record=many.example,192.0.2.{host}" for host in range(1, 101)]
     options = ["--keep-in-foreground", "--conf-file=/dev/null", "--no-resolv", "--no-hosts", "--pid-file="]
-    dnsmasq = node.sandbox.inside("dnsmasq", *options, "--local=/example/", "--host-record=nas.example,192.0.2.7", *many)
+    dnsmasq = node.sandbox.inside(
+        "dnsmasq", *options, "--local=/example/", "--host-record=nas.example,192.0.2.7", *many
+    )
     with subprocess.Popen(dnsmasq) as resolver:
         try:
             resolv_conf.write_text("nameserver 192.0.2.53\nnameserver 127.0.0.1\n")
@@ -170,20 +172,25 @@ def test_dns(peer: Peer) -> None:
     squatter["spec"]["containers"][0]["ports"] += [{"containerPort": 53, "hostPort": 53, "protocol": "UDP"}]
     peer.apply(squatter)
     peer.kubectl("wait", "pod/squatter", "--for=condition=Ready", f"--timeout={DEADLINE}s")
-    assert in_pod(peer, "squatter", "wget -qO- first.crew") == "one"
+    assert in_pod(peer, "squatter", "wget -qO- first.crew:8080") == "one"
 
     run("ip", "route", "add", BRIDGE, "via", node.sandbox.ip)
     port = next(word for word in on_node(node, "ss", "-Hlnu").split() if word.startswith(f"{BRIDGE}:")).split(":")[1]
     for asked in ("53", port):
         for transport in ("+notcp", "+tcp"):
-            from_lan = run("dig", f"@{BRIDGE}", "-p", asked, transport, "+tries=1", "+time=1", f"web.{zone}", check=False)
+            from_lan = run(
+                "dig", f"@{BRIDGE}", "-p", asked, transport, "+tries=1", "+time=1", f"web.{zone}", check=False
+            )
             assert from_lan.returncode and web not in from_lan.stdout
     run("ip", "route", "del", BRIDGE)
 
 
 FIREWALL = """flush ruleset
 table inet fire {
-    chain in { type filter hook input priority 0; ct state established accept; tcp dport 6443 accept; reject; }
+    chain in {
+        type filter hook input priority 0
+        iif lo accept; ct state established accept; tcp dport 6443 accept; reject
+    }
     chain through { type filter hook forward priority 0; policy drop; }
 }
 """
@@ -210,7 +217,7 @@ def test_a_firewall_is_named_its_remedy_works_and_its_reload_is_survived(peer: P
     node.start()
     # The saved copy of the table leads to the last agent's DNS port.
     for reload in ("flush ruleset\n" + saved, "flush ruleset"):
-        wait_for("the rules", lambda: in_pod(peer, "one", "wget -T 1 -qO- web") == "one")
+        wait_for("the rules", lambda: in_pod(peer, "one", "timeout 3 wget -qO- web") == "one")
         on_node(node, "nft", "--file", "-", stdin=reload)
     wait_for("both tables", lambda: on_node(node, "nft", "list", "tables").count("coracle-") == 2)
     wait_for("the node port", lambda: fetch(node.sandbox.ip, 30080, 1) == "one")
@@ -233,5 +240,5 @@ def test_pods_start_and_resolve_names_while_the_kernel_refuses_the_rules(peer: P
         wait_for("DNS", lambda: in_pod(peer, "one", "wget -qO- crew:8080") == "one")
         wait_for("the warning", lambda: "cannot route Services" in warnings(peer, "FailedServiceRules"))
     peer.apply(service("later"))
-    wait_for("the rules", lambda: in_pod(peer, "one", "wget -T 1 -qO- later") == "one")
+    wait_for("the rules", lambda: in_pod(peer, "one", "timeout 3 wget -qO- later") == "one")
     wait_for("port 53 to be free", lambda: f"{BRIDGE}:53 " not in on_node(node, "ss", "-Hlntu"))

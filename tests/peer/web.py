@@ -3,7 +3,7 @@
 import http.client
 from pathlib import Path
 
-from support import Doc, Node, Peer, lab, pod_manifest
+from support import Doc, Node, Peer, pod_manifest, run
 
 EXAMPLES = Path(__file__).parent.parent.parent / "examples"
 
@@ -48,7 +48,7 @@ def in_pod(peer: Peer, pod: str, script: str) -> str:
 
 
 def on_node(node: Node, *argv: object, stdin: str = "") -> str:
-    return lab("node-exec", node.name, *argv, stdin=stdin).stdout
+    return run(*node.sandbox.inside(*argv), stdin=stdin).stdout
 
 
 def warnings(peer: Peer, reason: str) -> str:

@@ -17,8 +17,9 @@ const HAIRPIN: &str = "hairpin";
 pub fn table(bridge: &str, subnets: &[Subnet], leases: &[Lease], open_loopback: bool) -> Vec<Chain> {
     let (from_bridge, to_bridge) = (|| FromLink(bridge.into()), || ToLink(bridge.into()));
     let sources = subnets.iter().map(|subnet| Source(subnet.network, subnet.prefix));
-    let outbound =
-        |source| Rule(vec![source, Not(to_bridge().into()), Not(Destination(MULTICAST, 4).into())], Action::Masquerade);
+    // What the node sends to the bridge's own address goes through the loopback.
+    let away = [to_bridge(), ToLink("lo".into()), Destination(MULTICAST, 4)].map(|near| Not(near.into()));
+    let outbound = |source| Rule([&[source], away.as_slice()].concat(), Action::Masquerade);
     let mut postrouting: Vec<Rule> = sources.clone().map(outbound).collect();
 
     let (mut host_ports, mut hairpin) = (Vec::new(), Vec::new());
