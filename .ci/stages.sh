@@ -63,6 +63,12 @@ stage_peer() {
     tests/peer/run dist/coracle-x86_64
 }
 
+stage_peer-long() {
+    need_binaries x86_64
+    tests/lab/lab install
+    tests/peer/run --long dist/coracle-x86_64
+}
+
 stage_conformance() {
     need_binaries x86_64
     conformance coracle dist/coracle-x86_64

@@ -12,6 +12,7 @@ mod config;
 mod control;
 mod image;
 mod manifest;
+mod mesos;
 mod net;
 mod node;
 mod runtime;

@@ -201,6 +201,7 @@ impl Recorder {
             "ReplicaSet" => ("apps/v1", "replicaset-controller"),
             "CronJob" => ("batch/v1", "cronjob-controller"),
             "Job" => ("batch/v1", "job-controller"),
+            _ if matches!(&*entry.reason, "Scheduled" | "FailedScheduling") => ("v1", "scheduler"),
             _ => ("v1", "kubelet"),
         };
         let mut involved = json!({"apiVersion": api_version, "kind": kind.as_str(), "name": name.as_str()});

@@ -1,5 +1,6 @@
 //! `coracle controller daemonset`.
 
+use std::path::Path;
 use std::process::ExitCode;
 use std::rc::Rc;
 
@@ -15,7 +16,8 @@ use crate::api::kubeconfig::Kubeconfig;
 use crate::control::leader::Campaign;
 use crate::control::{Context, daemonset};
 use crate::node::machine;
-use crate::sys::{Error, Result, task};
+use crate::sys::task::{self, Boxed};
+use crate::sys::{Error, Result};
 
 const HELP: &str = "\
 Runs the DaemonSet controller against a cluster whose own is turned off. Of several instances, the one that
@@ -45,21 +47,35 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
     let parts =
         lease.split_once('/').filter(|(space, name)| !(space.is_empty() || name.is_empty() || name.contains('/')));
     let (namespace, name) = parts.ok_or_else(|| flags.misuse(format!("--lease {lease:?}: expected NAMESPACE/NAME")))?;
-    let missing = || Error::new(format!("there is no kubeconfig at {}", path.display())).remedy("Check --kubeconfig.");
-    let remote = Remote::new(Kubeconfig::load(&path)?.ok_or_else(missing)?);
-    start_logging();
-    task::block_on(serve(remote, namespace, name)).map(|()| ExitCode::SUCCESS)
+    let work = |context| -> Boxed<'_, Result<()>> {
+        Box::pin(async {
+            daemonset::run(context).await;
+            Ok(())
+        })
+    };
+    lead(&path, namespace, name, &work)
 }
 
-async fn serve(remote: Remote, namespace: &str, name: &str) -> Result<()> {
+type Work<'a> = &'a dyn Fn(Context) -> Boxed<'a, Result<()>>;
+
+/// Does the work, and sends its events, for as long as this process holds the lease and is not asked to end.
+pub(super) fn lead(kubeconfig: &Path, namespace: &str, lease: &str, work: Work) -> Result<ExitCode> {
+    let missing =
+        || Error::new(format!("there is no kubeconfig at {}", kubeconfig.display())).remedy("Check --kubeconfig.");
+    let remote = Remote::new(Kubeconfig::load(kubeconfig)?.ok_or_else(missing)?);
+    start_logging();
+    task::block_on(serve(remote, namespace, lease, work)).map(|()| ExitCode::SUCCESS)
+}
+
+async fn serve(remote: Remote, namespace: &str, name: &str, work: Work<'_>) -> Result<()> {
     let (mut signals, machine) = (listen_for(&[Signal::Term, Signal::Int])?, machine::host_name());
     let campaign = Campaign::start(&remote, namespace, name, &machine)?;
     let context = Context::new(Rc::new(remote.clone()), Recorder::new(&machine));
-    let work = async {
-        let events = context.events.send_to(&*context.api, &|_| Box::pin(async {}));
-        daemonset::run(context.clone()).or(events).await;
+    let events = async {
+        context.events.send_to(&*context.api, &|_| Box::pin(async {})).await;
         Ok(())
     };
+    let work = work(context.clone()).or(events);
     let asked_to_end = async {
         signals.next().await;
         Ok(())

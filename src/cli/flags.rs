@@ -18,10 +18,22 @@ impl Flags {
         Self { parser: lexopt::Parser::from_env(), command: String::new(), last: String::new() }
     }
 
+    /// As if they followed `coracle COMMAND`.
+    pub fn of(command: &str, arguments: &[String]) -> Self {
+        Self { parser: lexopt::Parser::from_args(arguments), command: command.into(), last: String::new() }
+    }
+
     /// The first argument, or an empty string if there is none.
     pub fn command(&mut self) -> Result<String> {
         self.command = self.next()?.map(|arg| arg.text().to_owned()).unwrap_or_default();
         Ok(self.command.clone())
+    }
+
+    /// The next argument, which errors then count as part of the command.
+    pub fn subcommand(&mut self) -> Result<String> {
+        let word = self.next()?.map(|arg| arg.text().to_owned()).unwrap_or_default();
+        self.command = format!("{} {word}", self.command);
+        Ok(word)
     }
 
     pub fn next(&mut self) -> Result<Option<Arg>> {

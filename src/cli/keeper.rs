@@ -1,11 +1,16 @@
 //! The roles in which the agent runs this binary. They are not in the help, since nobody else has a use for them.
 
 use std::process::ExitCode;
+use std::time::Duration;
 
 use super::flags::Flags;
-use crate::runtime;
+use crate::node::Home;
 use crate::sys::Result;
 use crate::sys::dirs::{Dirs, require_root};
+use crate::{net, runtime};
+
+/// A process that is dying may close its sockets well before it lets go of its lock.
+const LOCK_PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn run(mut flags: Flags) -> Result<ExitCode> {
     let (mut state, mut cgroup_parent, mut pause) = (None, String::new(), false);
@@ -19,6 +24,12 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
     }
     require_root("run containers")?;
     let dirs = Dirs::locate(state)?;
-    if pause { runtime::run_pause(&dirs) } else { runtime::run_keeper(dirs, &cgroup_parent) }?;
+    // The pods' host ports may now be given to others. A new agent that has the folder already does this itself.
+    let clear_up = || {
+        if let Ok(Some(_home)) = Home::lock_within(&dirs, LOCK_PATIENCE) {
+            let _ = net::reset(&dirs);
+        }
+    };
+    if pause { runtime::run_pause(&dirs) } else { runtime::run_keeper(dirs.clone(), &cgroup_parent, &clear_up) }?;
     Ok(ExitCode::SUCCESS)
 }

@@ -12,6 +12,7 @@ mod join;
 mod keeper;
 mod kubeconfig;
 mod logs;
+mod mesos;
 mod pods;
 mod run;
 mod stop;
@@ -38,6 +39,7 @@ Commands:
   image       List, pull, import or remove images
   doctor      Say what this machine lacks, and how to mend it
   controller  Run the DaemonSet controller against a cluster
+  mesos       Run a cluster's pods on Apache Mesos
   stop        End the agent and its pods gracefully
   reset       Stop, then undo mounts, links, rules and cgroups
 
@@ -69,6 +71,7 @@ fn dispatch(mut flags: Flags) -> Result<ExitCode> {
         "image" => image::run(flags),
 
         "controller" => controller::run(flags),
+        "mesos" => mesos::run(flags),
         "keeper" => keeper::run(flags),
         "" | "help" | "--help" | "-h" => print(HELP),
         "version" | "--version" | "-V" => print(&format!("coracle {}\n", crate::sys::VERSION)),

@@ -56,7 +56,7 @@ impl Config {
     /// Register every source before starting any, or `seen_all` comes too early.
     pub fn source(&self, name: &'static str) -> Source {
         self.0.merge.borrow_mut().register(name);
-        Source { name, shared: self.0.clone() }
+        Source { name, shared: self.0.clone(), gate: None }
     }
 
     /// Dropping the future loses nothing.
@@ -87,11 +87,23 @@ impl Shared {
 pub struct Source {
     name: &'static str,
     shared: Rc<Shared>,
+    gate: Option<Sender<Input>>,
 }
 
+type Input = (Op, Vec<Arc<Pod>>);
+
 impl Source {
+    /// A source that sends to the receiver in place of the merge. Whoever reads that decides what to send to this one.
+    pub fn diverted(&self) -> (Self, Receiver<Input>) {
+        let (gate, inputs) = async_channel::bounded(1);
+        (Self { gate: Some(gate), ..self.clone() }, inputs)
+    }
+
     /// Waits while the consumer is behind. A dropped future has sent nothing.
     pub async fn send(&self, op: Op, pods: Vec<Arc<Pod>>) {
+        if let Some(gate) = &self.gate {
+            return drop(gate.send((op, pods)).await);
+        }
         let room = self.shared.room.acquire_arc().await;
         let outcome = self.shared.merge.borrow_mut().apply(self.name, op, pods, Timestamp::now());
         for (pod, message) in outcome.skipped {

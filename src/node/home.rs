@@ -5,6 +5,7 @@ use std::os::unix::fs::OpenOptionsExt;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::objects::Objects;
 use super::{Facts, Node, Parts};
@@ -12,8 +13,11 @@ use crate::api::events::Recorder;
 use crate::image::{Images, RegistrySettings};
 use crate::net::{self, Cidr, PodNetwork};
 use crate::runtime::{self, Cgroups, Keeper};
+use crate::sys::clock::Uptime;
 use crate::sys::dirs::Dirs;
 use crate::sys::{Context, Result, files, mount};
+
+const LOCK_POLL: Duration = Duration::from_millis(20);
 
 /// A locked state folder.
 pub struct Home {
@@ -42,6 +46,17 @@ impl Home {
             Ok(()) => Ok(Some(Self { dirs: Rc::new(dirs.clone()), _lock: lock })),
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error).cannot("lock", &path),
+        }
+    }
+
+    /// Like `try_lock`, but blocks for a while in case the holder is ending.
+    pub fn lock_within(dirs: &Dirs, patience: Duration) -> Result<Option<Self>> {
+        let give_up = Uptime::now() + patience;
+        loop {
+            match Self::try_lock(dirs)? {
+                None if Uptime::now() < give_up => std::thread::sleep(LOCK_POLL),
+                outcome => return Ok(outcome),
+            }
         }
     }
 

@@ -30,6 +30,8 @@ pub enum Op {
     Exec,
     Attach,
     Shutdown,
+    /// Never answered. When its connection closes, the keeper shuts down.
+    Tether,
 }
 
 #[derive(Serialize, Deserialize)]

@@ -1,3 +1,4 @@
 //! Commands that need no node.
 
 mod check;
+mod mesos;

@@ -2,6 +2,7 @@
 
 import base64
 import json
+import os
 import sys
 from pathlib import Path
 
@@ -172,11 +173,12 @@ def start_control_plane() -> None:
         ),
         *extra("LAB_KCM_FLAGS"),
     )
-    spawn(
-        HOME / "kube-scheduler.log",
-        "kube-scheduler",
-        *flags(kubeconfig=HOME / "admin.kubeconfig", leader_elect="false", secure_port=0),
-    )
+    if os.environ.get("LAB_SCHEDULER") != "off":
+        spawn(
+            HOME / "kube-scheduler.log",
+            "kube-scheduler",
+            *flags(kubeconfig=HOME / "admin.kubeconfig", leader_elect="false", secure_port=0),
+        )
     csr = "system:certificates.k8s.io:certificatesigningrequests"
     for role, group in (
         ("system:node-bootstrapper", "system:bootstrappers"),

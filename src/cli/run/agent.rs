@@ -35,11 +35,11 @@ pub struct Agent {
     pub api_source: Source,
     /// They end with the agent.
     pub tasks: Vec<Task>,
-    config: Config,
+    pub config: Config,
     supervisor: Supervisor,
     stop_requests: Receiver<()>,
     signals: Signals,
-    _home: Home,
+    pub home: Home,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,7 +76,7 @@ impl Setup {
         if options.node_ip.is_none() {
             tasks.push(spawn(follow_address(node.clone())));
         }
-        Ok(Agent { node, options, api_source, tasks, config, supervisor, stop_requests, signals, _home: home })
+        Ok(Agent { node, options, api_source, tasks, config, supervisor, stop_requests, signals, home })
     }
 }
 

@@ -51,9 +51,7 @@ async fn serve(options: Options) -> Result<()> {
     setup.options.cluster.fallback_pod_cidr = subnet;
     let mut agent = match join::connect(&setup.options.cluster, &setup.home.dirs, &setup.facts.name)? {
         Some(link) => {
-            let mut agent = setup.start(Objects::new(Some(link.api())), None).await?;
-            let role = if agent.options.service_proxy { Role::Proxy(link.api()) } else { Role::Bystander };
-            agent.tasks.push(spawn(crate::node::services::run(agent.node.clone(), role)));
+            let mut agent = start_in_cluster(setup, &link).await?;
             agent.tasks.extend(link.start(agent.node.clone(), agent.api_source.clone())?);
             agent
         }
@@ -69,6 +67,14 @@ async fn serve(options: Options) -> Result<()> {
         log::info!("the agent is ending and its pods keep running; `coracle stop` ends them");
     }
     Ok(())
+}
+
+/// The link itself is yet to be started.
+pub(super) async fn start_in_cluster(setup: Setup, link: &join::Link) -> Result<Agent> {
+    let mut agent = setup.start(Objects::new(Some(link.api())), None).await?;
+    let role = if agent.options.service_proxy { Role::Proxy(link.api()) } else { Role::Bystander };
+    agent.tasks.push(spawn(crate::node::services::run(agent.node.clone(), role)));
+    Ok(agent)
 }
 
 pub(super) fn listen_for(signals: &[Signal]) -> Result<Signals> {

@@ -109,11 +109,17 @@ pub struct Options {
 impl Options {
     /// `None` if help was asked for.
     pub fn read(flags: &mut Flags) -> Result<Option<Self>> {
+        Self::read_with(flags, &mut |_, _| Ok(false))
+    }
+
+    /// `own` is offered each flag first, and says whether it has taken it.
+    pub fn read_with(flags: &mut Flags, own: &mut dyn FnMut(&mut Flags, &str) -> Result<bool>) -> Result<Option<Self>> {
         let (mut options, mut given) = (Self::default(), Vec::new());
         while let Some(arg) = flags.next()? {
             let name = arg.flag().strip_prefix("--").unwrap_or_default();
             match arg.flag() {
                 "-h" | "--help" => return Ok(None),
+                flag if own(flags, flag)? => {}
                 "--config" => kubelet_config::read(&flags.path()?, &mut |name, text| options.set(name, text))?,
                 _ if SWITCHES.contains(&name) => given.push((name.to_owned(), flags.switch()?.to_string())),
                 _ if is_known(name) => given.push((name.to_owned(), flags.text()?)),

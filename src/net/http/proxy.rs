@@ -13,6 +13,7 @@ pub enum Proxy {
     FromEnvironment,
     /// For every request.
     Through(Server),
+    Never,
 }
 
 /// A proxy's address. `Debug` leaves its password out.
@@ -38,8 +39,10 @@ impl Proxy {
     }
 
     pub(super) fn choose(&self, tls: bool, host: &str, port: u16) -> Result<Option<Server>> {
-        if let Self::Through(server) = self {
-            return Ok(Some(server.clone()));
+        match self {
+            Self::Through(server) => return Ok(Some(server.clone())),
+            Self::Never => return Ok(None),
+            Self::FromEnvironment => {}
         }
         let variable = |name: &str| {
             [name, &name.to_ascii_lowercase()]

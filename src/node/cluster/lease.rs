@@ -3,7 +3,7 @@
 use std::rc::Rc;
 use std::time::Duration;
 
-use serde_json::json;
+use serde_json::{Value, json};
 
 use super::Cluster;
 use crate::api::{Api, Failure, LEASES, Remote, Reply, Retry, jitter};
@@ -19,7 +19,7 @@ pub async fn run(cluster: Rc<Cluster>, remote: Remote) {
     cluster.registered().await;
     let (mut held, mut retry) = (None, Retry::default());
     loop {
-        let renewed = timeout(INTERVAL, renew(&cluster, &remote, held.take())).await;
+        let renewed = timeout(INTERVAL, renew(&remote, &cluster.name, cluster.owner(), held.take())).await;
         let renewed = renewed.unwrap_or_else(|| {
             remote.disconnect();
             Err(Failure::new(0, "the API server does not answer"))
@@ -41,8 +41,9 @@ pub async fn run(cluster: Rc<Cluster>, remote: Remote) {
     }
 }
 
-async fn renew(cluster: &Cluster, api: &dyn Api, held: Option<Object>) -> Reply<Object> {
-    let (name, at) = (cluster.name.as_str(), LEASES.named(NAMESPACE, &cluster.name));
+/// `owner` refers to the Node. `held` is the last renewal's result, which saves a read.
+pub async fn renew(api: &dyn Api, name: &str, owner: Option<Value>, held: Option<Object>) -> Reply<Object> {
+    let at = LEASES.named(NAMESPACE, name);
     let held = match held {
         Some(lease) => Some(lease),
         None => match api.get(&at).await {
@@ -54,7 +55,7 @@ async fn renew(cluster: &Cluster, api: &dyn Api, held: Option<Object>) -> Reply<
     let new = || json!({"apiVersion": LEASES.api_version, "kind": "Lease", "metadata": {"name": name}});
     let mut lease = held.as_ref().map_or_else(new, Object::to_value);
     lease["spec"] = json!({"holderIdentity": name, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": renew_time});
-    if let Some(owner) = cluster.owner() {
+    if let Some(owner) = owner {
         lease["metadata"]["ownerReferences"] = vec![owner].into();
     }
     if held.is_some() { api.update(&at, &lease).await } else { api.create(&LEASES.within(NAMESPACE), &lease).await }

@@ -23,6 +23,7 @@ use std::rc::Rc;
 
 use async_channel::Sender;
 pub use credentials::Credentials;
+pub use lease::renew as renew_lease;
 use ledger::Ledger;
 use serde_json::{Value, json};
 pub use serving::ServingCertificate;

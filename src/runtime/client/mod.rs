@@ -142,6 +142,19 @@ impl Keeper {
             .map_or(Ok(()), |refusal| refusal?.checked().map(drop))
     }
 
+    /// For as long as this is awaited, and so until this process dies: once it is not, the keeper kills every container
+    /// and ends. A keeper that is lost is replaced at once.
+    pub async fn tether(&self) {
+        while !self.0.shut_down.get() {
+            if let Err(error) = self.call(Request::new(Op::Tether, "")).await
+                && !self.0.shut_down.get()
+            {
+                log::warn!("pods may outlive this process: {error}");
+                smol::Timer::after(Duration::from_secs(5)).await;
+            }
+        }
+    }
+
     /// Never repeated, since the command may have run.
     fn open(&self, op: Op, id: &str, streams: Streams) -> Boxed<'_, Result<Session>> {
         let request = Request { session: Some(streams), ..Request::new(op, id) };

@@ -34,6 +34,8 @@ pub enum Awaits {
         ended: Option<Option<i32>>,
     },
     Shutdown,
+    /// No container may outlast it.
+    OwnEnd,
     /// It has its answer, and will hang up.
     Done,
 }
@@ -102,6 +104,7 @@ impl Client {
                 self.attach(host, find(containers, &self.id)?, request.session.ok_or_else(incomplete)?.stdin)?
             }
             Op::Shutdown => Awaits::Shutdown,
+            Op::Tether => Awaits::OwnEnd,
         };
         Ok(None)
     }

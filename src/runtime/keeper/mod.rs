@@ -36,6 +36,8 @@ struct Keeper {
     containers: Vec<Container>,
     clients: Vec<Client>,
     closing: bool,
+    /// An agent that had tethered it has gone.
+    abandoned: bool,
 }
 
 impl Keeper {
@@ -118,9 +120,10 @@ impl Keeper {
 
     /// Draws the consequences of all that has happened.
     fn settle(&mut self) {
-        let Self { host, containers, clients, closing, .. } = self;
+        let Self { host, containers, clients, closing, abandoned, .. } = self;
         let now = Uptime::now();
-        *closing |= clients.iter().any(|client| matches!(client.awaits, Awaits::Shutdown));
+        *abandoned |= clients.iter().any(|client| matches!(client.awaits, Awaits::OwnEnd) && client.link.closed);
+        *closing |= *abandoned || clients.iter().any(|client| matches!(client.awaits, Awaits::Shutdown));
         for container in containers.iter_mut() {
             if *closing {
                 container.forget();

@@ -23,8 +23,8 @@ use crate::sys::{Context, Error, Result, files, mount, socket};
 const OPEN_FILES: u64 = 1 << 20;
 
 /// Whoever starts the keeper reads its standard error, which closes without a word once it is serving, or has found
-/// that another keeper is.
-pub fn run_keeper(dirs: Dirs, cgroup_parent: &str) -> Result<()> {
+/// that another keeper is. `clear_up` runs once the containers of a tethered agent that died have been killed.
+pub fn run_keeper(dirs: Dirs, cgroup_parent: &str, clear_up: &dyn Fn()) -> Result<()> {
     let thread = SingleThread::check()?;
     thread.detach()?;
     let home = Home::of(&dirs);
@@ -51,8 +51,12 @@ pub fn run_keeper(dirs: Dirs, cgroup_parent: &str) -> Result<()> {
     listener.set_nonblocking(true)?;
     let listener = host.poller.watch(listener.into(), EventFlags::IN | EventFlags::ET)?;
     release_streams()?;
-    let mut keeper = Keeper { host, listener, child_signals, containers, clients: Vec::new(), closing: false };
+    let mut keeper =
+        Keeper { host, listener, child_signals, containers, clients: Vec::new(), closing: false, abandoned: false };
     keeper.serve()?;
+    if keeper.abandoned {
+        clear_up();
+    }
     // The client learns of the end when its socket closes, and may start another keeper at once.
     let _ = std::fs::remove_file(home.socket());
     drop(lock);
