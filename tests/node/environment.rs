@@ -100,7 +100,10 @@ fn name_servers_that_come_late_reach_the_pods_that_have_not_set_their_own() {
     node.start();
     let own = "echo nameserver 192.0.2.99 > /etc/resolv.conf; echo 192.0.2.99 tunnel > /etc/hosts;";
     for (name, first) in [("vpn", own), ("plain", "")] {
-        node.add_pod(name, json!({"containers": [{"sh": format!("{first} echo up; exec sleep 1000")}]}));
+        node.add_pod(
+            name,
+            json!({"dnsPolicy": "Default", "containers": [{"sh": format!("{first} echo up; exec sleep 1000")}]}),
+        );
         node.wait_for_log(name, "main", "up");
     }
     node.kill();

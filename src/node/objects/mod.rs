@@ -214,12 +214,16 @@ impl Objects {
     }
 
     /// The Services with a cluster IP that a pod's environment names: its namespace's, and `default/kubernetes`.
-    /// Only a pod from the API waits for the first list of them.
+    /// Only a pod with access to the API waits for the first list of them.
     pub async fn services(&self, pod: &Pod) -> Result<Vec<Service>> {
         if self.api_for(pod).is_ok() {
             self.0.services.listed().await?;
         }
-        Ok(self.0.services.visible_in(&pod.metadata.namespace))
+        let mut services = self.0.services.visible_in(&pod.metadata.namespace);
+        // Its variables make programs look for a token, which a static pod cannot have.
+        let hides_api = self.0.is_standalone && pod.is_static();
+        services.retain(|Service { metadata, .. }| !(hides_api && metadata.name == "kubernetes"));
+        Ok(services)
     }
 
     /// Keeps `services` current for as long as it is polled.
