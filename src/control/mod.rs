@@ -16,6 +16,10 @@ pub mod placement;
 mod queue;
 mod replicaset;
 pub mod scheduler;
+#[cfg(test)]
+mod simulations;
+#[cfg(test)]
+mod testing;
 mod workload;
 
 use std::rc::Rc;

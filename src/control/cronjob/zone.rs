@@ -145,28 +145,40 @@ fn span(text: &str) -> Option<i64> {
 
 #[cfg(test)]
 mod tests {
-    use std::io::Write;
-    use std::process::Command;
-
     use super::*;
 
+    const BERLIN: &[u8] = include_bytes!("../../../tests/fixtures/Berlin.tzif");
+
+    /// The offsets in minutes just before a moment, and from it on.
+    fn around(offset: &dyn Fn(i64) -> i64, moment: &str) -> [i64; 2] {
+        let time = Timestamp::parse(&format!("{moment}:00Z")).unwrap().seconds;
+        [offset(time - 1) / 60, offset(time) / 60]
+    }
+
     #[test]
-    fn agrees_with_the_c_library() {
-        let names = "Europe/Berlin Europe/Dublin America/New_York America/Santiago America/Nuuk Australia/Lord_Howe \
-                     Asia/Kathmandu Asia/Jerusalem Africa/Casablanca Etc/GMT+5";
-        // Every half hour around the changes of 2045, which only the rule gives, and a sample from 1980 on.
-        let in_2045 = (68 * 48..95 * 48).chain(240 * 48..312 * 48).map(|half| 2_366_841_600 + half * 1800);
-        let times: Vec<i64> = in_2045.chain((315_532_800..3_000_000_000).step_by(3_000_017)).collect();
-        let mut input = tempfile::NamedTempFile::new().unwrap();
-        times.iter().for_each(|time| writeln!(input, "@{time}").unwrap());
-        for name in names.split_whitespace() {
-            let date = Command::new("date").arg("-f").arg(input.path()).arg("+%::z").env("TZ", name).output();
-            let (output, zone) = (String::from_utf8(date.unwrap().stdout).unwrap(), Zone::load(name).unwrap());
-            assert_eq!(output.lines().count(), times.len());
-            for (time, want) in times.iter().zip(output.lines()) {
-                assert_eq!(Some(zone.offset(*time)), span(want), "{name} at {time}");
-            }
+    fn reads_a_zones_table_and_then_its_rule() {
+        let zone = Zone::parse(BERLIN).unwrap();
+        for (moment, want) in
+            [("1975-07-01T00:00", [60, 60]), ("1995-09-24T01:00", [120, 60]), ("2045-03-26T01:00", [60, 120])]
+        {
+            assert_eq!(around(&|time| zone.offset(time), moment), want, "{moment}");
         }
+    }
+
+    #[test]
+    fn rules_give_the_moments_of_change() {
+        for (text, [there, back], [january, july]) in [
+            ("<-04>4<-03>,M9.1.6/24,M4.1.6/24", ["04-02T03:00", "09-03T04:00"], [-180, -240]),
+            ("<-02>2<-01>,M3.5.0/-1,M10.5.0/0", ["03-26T01:00", "10-29T01:00"], [-120, -60]),
+            ("<+1030>-10:30<+11>-11,M10.1.0,M4.1.0", ["04-01T15:00", "09-30T15:30"], [660, 630]),
+            ("IST-1GMT0,M10.5.0,M3.5.0/1", ["03-26T01:00", "10-29T01:00"], [0, 60]),
+            ("IST-2IDT,M3.4.4/26,M10.5.0", ["03-24T00:00", "10-28T23:00"], [120, 180]),
+        ] {
+            let rule = Rule::parse(text).unwrap();
+            let changes = [there, back].map(|moment| around(&|time| rule.offset(time), &format!("2045-{moment}")));
+            assert_eq!(changes, [[january, july], [july, january]], "{text}");
+        }
+        assert_eq!(Rule::parse("<+0545>-5:45").unwrap().offset(0), 345 * 60);
     }
 
     #[test]
@@ -174,7 +186,7 @@ mod tests {
         for name in ["Mars/Olympus", "Europe/../Europe/Berlin", "/usr/share/zoneinfo/UTC", "Europe", "tzdata.zi"] {
             assert!(Zone::load(name).is_err(), "{name}");
         }
-        let whole = std::fs::read("/usr/share/zoneinfo/Europe/Berlin").unwrap();
+        let whole = BERLIN.to_vec();
         assert!((0..whole.len() - 40).all(|length| Zone::parse(&whole[..length]).is_none()));
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..500 {

@@ -70,7 +70,11 @@ pub fn scale(spec: &Spec, sets: &[Set]) -> Vec<i64> {
     for &(index, set) in &order {
         let before = if set.sized_within > 0 { set.sized_within } else { total };
         let share = set.size.saturating_mul(spec.max_replicas()).saturating_add(before / 2) / before - set.size;
-        let step = if left > 0 { share.min(left) } else { share.max(left) } * left.signum().abs();
+        let step = match left {
+            0 => 0,
+            1.. => share.min(left),
+            _ => share.max(left),
+        };
         sizes[index] += step;
         left -= step;
     }

@@ -90,7 +90,7 @@ impl Driver {
     /// Completes once an owner exists. A node that has none of a kind then pays nothing for its controller.
     pub async fn needed(&self) {
         let (sender, seen) = async_channel::bounded::<()>(1);
-        self.owners.on_change(Box::new(move |_, _| drop(sender.close())));
+        self.owners.on_change(Box::new(move |_, _| _ = sender.close()));
         let _ = seen.recv().await;
     }
 
