@@ -80,6 +80,11 @@ stage_standalone() {
     conformance coracle dist/coracle-x86_64
 }
 
+stage_daemonset-sync() {
+    need_binaries x86_64
+    benches/daemonset dist/coracle-x86_64
+}
+
 stage_idle() {
     need_binaries x86_64
     benches/idle dist/coracle-x86_64

@@ -70,7 +70,7 @@ pub(super) fn lead(kubeconfig: &Path, namespace: &str, lease: &str, work: Work) 
 async fn serve(remote: Remote, namespace: &str, name: &str, work: Work<'_>) -> Result<()> {
     let (mut signals, machine) = (listen_for(&[Signal::Term, Signal::Int])?, machine::host_name());
     let campaign = Campaign::start(&remote, namespace, name, &machine)?;
-    let context = Context::new(Rc::new(remote.clone()), Recorder::new(&machine));
+    let context = Context::new(Rc::new(remote), Recorder::new(&machine));
     let events = async {
         context.events.send_to(&*context.api, &|_| Box::pin(async {})).await;
         Ok(())
@@ -81,8 +81,6 @@ async fn serve(remote: Remote, namespace: &str, name: &str, work: Work<'_>) -> R
         Ok(())
     };
     asked_to_end.or(campaign.lead(Box::pin(work))).await?;
-    // The next leader must not find calls of ours still arriving.
-    remote.disconnect();
     campaign.resign().await;
     Ok(())
 }

@@ -154,7 +154,7 @@ def test_rolling_update_undo_and_handover(peer: Peer) -> None:
         roll("two", "one")
         assert peer.kubectl("rollout", "history", "daemonset/a").stdout.split()[3::2] == ["2", "3"]
 
-        peer.kubectl("taint", "node/n0", "a=b:NoSchedule")
+        peer.kubectl("taint", "node", "n0", "a=b:NoSchedule")
         await_status(peer, desiredNumberScheduled=2, numberMisscheduled=1)
         peer.kubectl("label", "node/n0", "role-")
         await_status(peer, desiredNumberScheduled=2, numberMisscheduled=0)
