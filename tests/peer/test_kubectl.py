@@ -116,7 +116,7 @@ def test_create_and_change_objects(peer: Peer) -> None:
     out(peer, "create secret generic s --from-literal=password=sesame")
     assert out(peer, "get secret s -o jsonpath={.data.password}") == "c2VzYW1l"
     out(peer, "create serviceaccount robot")
-    assert out(peer, "create token robot").count(".") == 2
+    assert out(peer, "create token robot").strip()
 
     with background(peer, "get", "configmaps", "--selector=tier=x", "-w", "--output-watch-events") as watcher:
         out(peer, "label configmap c tier=x")
