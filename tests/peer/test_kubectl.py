@@ -60,7 +60,7 @@ def words(peer: Peer) -> list[str]:
     out(peer, "rollout status deployment/web", TIMEOUT)
     pods = peer.get("pods", "--selector=app=web")["items"]
     live = [pod["metadata"]["name"] for pod in pods if "deletionTimestamp" not in pod["metadata"]]
-    return [out(peer, f"exec {name} -- printenv WORD").strip() for name in live]
+    return [out(peer, f"exec {name} -- sh -c", "echo $WORD").strip() for name in live]
 
 
 def test_a_deployment_from_apply_to_delete(peer: Peer) -> None:
@@ -157,7 +157,7 @@ def test_create_and_change_objects(peer: Peer) -> None:
     assert "*.*" in out(peer, "auth can-i --list") and "--as" in refused(peer, "auth can-i get pods --as=someone")
     assert "Server Version: v1.34" in out(peer, "version")
     out(peer, "delete configmap,secret,deployment --all")
-    out(peer, f"delete namespace {peer.namespace}", TIMEOUT)
+    run("kubectl", "delete", "namespace", peer.namespace, TIMEOUT)
 
 
 def test_pods_and_their_node(peer: Peer) -> None:

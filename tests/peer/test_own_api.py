@@ -55,7 +55,10 @@ def every_route(client: Client, namespace: str) -> list[tuple[str, str]]:
 def test_every_route_refuses_all_but_the_administrator(peer: Peer) -> None:
     node = peer.start_node()
     client = admin_of(peer, node)
-    peer.run_pod("host", "exec sleep 1000", hostNetwork=True)
+    [main] = pod_manifest("", "exec sleep 1000")["spec"]["containers"]
+    main["volumeMounts"] = [{"name": "machine", "mountPath": "/machine", "readOnly": True}]
+    volumes = [{"name": "machine", "hostPath": {"path": "/"}}]
+    peer.run_pod("host", "", hostNetwork=True, containers=[main], volumes=volumes)
     token = peer.kubectl("exec", "host", "--", "cat", "/var/run/secrets/kubernetes.io/serviceaccount/token").stdout
     assert token
 
@@ -77,17 +80,12 @@ def test_every_route_refuses_all_but_the_administrator(peer: Peer) -> None:
             assert (status, json.loads(text)["reason"]) == (401, "Unauthorized"), (method, path, stranger, text)
     assert nobody.request(MAPS, "POST", {"Content-Length": str(1 << 40)})[0] == 401
 
-    # The machine's own programs, in a pod that shares its network and holds a token.
-    account = "/var/run/secrets/kubernetes.io/serviceaccount"
-    script = (
-        "for path in healthz api/v1/secrets; do "
-        f'printf "GET /$path HTTP/1.1\\r\\nAuthorization: Bearer $(cat {account}/token)\\r\\n\\r\\n" | '
-        f"openssl s_client -quiet -verify_return_error -CAfile {account}/ca.crt -connect 127.0.0.1:6443 2>/dev/null; "
-        "done"
-    )
-    container = {"name": "main", "image": "host", "command": ["sh", "-c", script]}
-    peer.apply(pod_manifest("curious", "", hostNetwork=True, restartPolicy="Never", containers=[container]))
-    wait_for("two refusals", lambda: peer.kubectl("logs", "curious").stdout.count("HTTP/1.1 401 ") == 2)
+    # From inside the pod, with the machine's openssl, since the image has no TLS client.
+    script = "chroot /machine openssl s_client -quiet -connect 127.0.0.1:6443"
+    for path in ("/healthz", "/api/v1/secrets"):
+        request = f"GET {path} HTTP/1.1\r\nAuthorization: Bearer {token}\r\n\r\n"
+        answer = peer.kubectl("exec", "-i", "host", "--", *script.split(), stdin=request, check=False)
+        assert answer.stdout.startswith("HTTP/1.1 401 "), answer
 
     assert 10250 not in listening_ports()
     with socket.socket() as outside:
