@@ -256,10 +256,13 @@ def test_a_watcher_that_stops_reading_is_dropped(peer: Peer) -> None:
 def test_the_proxy_and_plain_websockets(peer: Peer) -> None:
     client = admin_of(peer, peer.start_node())
     # Answers with the head that it was sent, and would keep the connection.
-    echo = r"""head=$(sed '/^\r$/q'); printf 'HTTP/1.1 302 Found\r\nLocation: /there\r\nContent-Length: %d\r\n\r\n%s' \
-        ${#head} "$head"; cat >> /more"""
-    main = pod_manifest("", 'exec nc -ll -p 80 -e sh -c "$ECHO"')["spec"]["containers"][0]
-    peer.run_pod("echo", "", containers=[{**main, "env": [{"name": "ECHO", "value": echo.replace("$(", "$$(")}]}])
+    echo = (
+        'while read -r line && [ ${#line} -gt 1 ]; do head="$head$line"; done; '
+        r"printf 'HTTP/1.1 302 Found\r\nLocation: /there\r\nContent-Length: %d\r\n\r\n%s' "
+        '${#head} "$head"; cat >> /more'
+    )
+    [main] = pod_manifest("", 'exec nc -ll -p 80 -e sh -c "$ECHO"')["spec"]["containers"]
+    peer.run_pod("echo", "", containers=[{**main, "env": [{"name": "ECHO", "value": echo}]}])
     peer.kubectl("exec", "echo", "--", "sh", "-c", "until netstat -ltn | grep -q :80; do sleep 0.1; done")
     pod = f"/api/v1/namespaces/{peer.namespace}/pods/echo"
 
