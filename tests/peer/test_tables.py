@@ -9,7 +9,11 @@ from support import PKI, Doc, Peer, pod_manifest, wait_for
 from test_own_api import admin_of
 
 # The real server must keep the status that it is given.
-LAB_ENV = {"LAB_KCM_FLAGS": "--controllers=serviceaccount-controller"}
+IDLE = (
+    "cronjob daemonset deployment endpointslice garbage-collector job node-lifecycle persistentvolume-binder "
+    "pod-garbage-collector replicaset"
+)
+LAB_ENV = {"LAB_KCM_FLAGS": "--controllers=" + ",".join(f"-{name}-controller" for name in IDLE.split())}
 TABLE = {"Accept": "application/json;as=Table;v=v1;g=meta.k8s.io"}
 THEN = "2001-01-01T00:00:00Z"
 
@@ -142,6 +146,7 @@ def test_every_kind_has_the_real_servers_columns_and_cells(peer: Peer) -> None:
     wait_for("the controllers", lambda: owner in str(table(own, "/apis/apps/v1/controllerrevisions")))
     wait_for("a ReplicaSet", lambda: table(own, "/apis/apps/v1/replicasets")["rows"])
 
+    differences = []
     # Each row carries the object that it was made from, whatever the controllers have done since.
     for root, resource in resources:
         path = place(root, resource)
@@ -158,4 +163,8 @@ def test_every_kind_has_the_real_servers_columns_and_cells(peer: Peer) -> None:
             elif copy["kind"] != "Namespace":
                 continue
             theirs = table(real, f"{path}/{name}")
-            assert shown(ours, row) == shown(theirs, theirs["rows"][0]), (shown(ours, row), theirs["rows"][0]["cells"])
+            pairs = zip(shown(ours, row), shown(theirs, theirs["rows"][0]), strict=True)
+            differences += [(path, name, pair) for pair in pairs if pair[0] != pair[1]]
+    # On purpose, as in `coracle pods`: a first container that completed does not hide a later one that failed.
+    failure = (("Status", 0, "ExitCode:2"), ("Status", 0, "Completed"))
+    assert differences == [("/api/v1/namespaces/default/pods", "sample-10", failure)], differences
