@@ -139,7 +139,7 @@ mod tests {
         let tls = Tls::new(Authority::open(&Dirs::locate(Some(dir.path().into())).unwrap()).unwrap()).unwrap();
         let load = |pem: &[u8]| CertifiedKey::clone(&tls::certified_key(pem, pem).unwrap());
         let kept = std::fs::read_to_string(dir.path().join("pki/api.pem")).unwrap();
-        let admin = load(kept[kept.find(tls.authority.admin_pem()).unwrap()..].as_bytes());
+        let admin = load(&kept.as_bytes()[kept.find(tls.authority.admin_pem()).unwrap()..]);
         let signed = load(tls.authority.serving_pem(&[], &[]).unwrap().as_bytes());
         for version in rustls::ALL_VERSIONS {
             for name in ["kubernetes", "192.0.2.7", "127.0.0.1", "board.local"] {
