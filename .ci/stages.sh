@@ -90,6 +90,12 @@ stage_idle() {
     benches/idle dist/coracle-x86_64
 }
 
+stage_churn() {
+    need_binaries x86_64
+    tests/lab/lab install
+    CHURN_PODS=500 tests/peer/run dist/coracle-x86_64 lan/starts_and_stops
+}
+
 stage_kubelet() {
     conformance kubelet
 }

@@ -6,7 +6,6 @@ use std::rc::Rc;
 use crate::api::Api;
 use crate::config::Source;
 use crate::model::{Taint, TaintEffect};
-use crate::net::Cidr;
 use crate::node::Node;
 use crate::node::cluster::{self, Credentials, ServingCertificate};
 use crate::server;
@@ -21,8 +20,9 @@ pub struct ClusterFlags {
     pub rotate_server_certificates: bool,
     /// To register with.
     pub taints: Vec<Taint>,
-    /// For as long as the cluster has allocated none.
-    pub fallback_pod_cidr: Cidr,
+    pub pod_routes: bool,
+    /// Selects by label the nodes whose pods get routes.
+    pub routed_nodes: String,
     /// With no `client_ca`, the node's server trusts the kubeconfig's authority.
     pub server: server::node::Settings,
 }
@@ -35,7 +35,8 @@ impl Default for ClusterFlags {
             rotate_certificates: true,
             rotate_server_certificates: false,
             taints: Vec::new(),
-            fallback_pod_cidr: Cidr::default(),
+            pod_routes: true,
+            routed_nodes: String::new(),
             server: server::node::Settings::default(),
         }
     }
@@ -75,7 +76,8 @@ pub fn connect(flags: &ClusterFlags, dirs: &Dirs, node_name: &str) -> Result<Opt
         return Ok(None);
     }
     let mut credentials = Credentials::open(kubeconfig, bootstrap, flags.rotate_certificates, dirs, node_name)?;
-    let (taints, fallback_pod_cidr, mut server) = (flags.taints.clone(), flags.fallback_pod_cidr, flags.server.clone());
+    let (taints, mut server) = (flags.taints.clone(), flags.server.clone());
+    let routed_nodes = flags.pod_routes.then(|| flags.routed_nodes.clone());
     let authority = std::mem::take(&mut credentials.authority);
     if server.client_ca.is_empty() {
         server.client_ca.clone_from(&authority);
@@ -83,7 +85,7 @@ pub fn connect(flags: &ClusterFlags, dirs: &Dirs, node_name: &str) -> Result<Opt
     let is_wanted = flags.rotate_server_certificates && server.certificate_file.is_none();
     server.signed_file = is_wanted.then(|| dirs.state.join("pki/serving-signed.pem"));
     let serving = server.signed_file.clone().map(|file| ServingCertificate { file, authority });
-    let settings = cluster::Settings { taints, fallback_pod_cidr, port: server.port, serving };
+    let settings = cluster::Settings { taints, routed_nodes, port: server.port, serving };
     Ok(Some(Link { credentials, settings, server }))
 }
 

@@ -41,6 +41,14 @@ impl Cidr {
     pub fn prefix(self) -> u8 {
         self.prefix
     }
+
+    pub fn contains(self, address: IpAddr) -> bool {
+        Self::around(address, self.prefix) == Some(self)
+    }
+
+    pub fn overlaps(self, other: Self) -> bool {
+        self.contains(other.network) || other.contains(self.network)
+    }
 }
 
 /// `10.244.0.0/24`, the pod subnet of a node that is given no other.

@@ -6,29 +6,34 @@ use std::os::fd::{AsFd, BorrowedFd};
 use rustix::net::netlink::SocketAddrNetlink;
 use smol::Async;
 
-use super::links::{Address, DefaultRoute, LOOPBACK, Link, default_route};
+use super::links::{Address, LOOPBACK, Link, Route, route};
 use super::netlink::Socket;
 use crate::sys::{Context, Result};
 
 /// Links that lead to containers and virtual machines, not to the outside.
 const INWARD: [&str; 9] = ["coracle", "veth", "docker", "br-", "cni", "flannel", "podman", "virbr", "lxcbr"];
 // `RTMGRP_*`: changes of addresses and of routes.
-const IPV4_CHANGES: u32 = 0x10 | 0x40;
+pub(super) const IPV4_CHANGES: u32 = 0x10 | 0x40;
 const IPV6_CHANGES: u32 = 0x100 | 0x400;
 
 /// That of the default route, or else of the first outward link. IPv4 is preferred.
 pub fn node_address() -> Option<IpAddr> {
-    let ask = |socket: Socket| Ok(choose(&socket.links()?, &socket.addresses()?, &socket.default_routes()?));
+    let ask = |socket: Socket| Ok(choose(&socket.links()?, &socket.addresses()?, &socket.routes()?));
     Socket::route().and_then(ask).inspect_err(|error| log::warn!("cannot find the node's address: {error}")).ok()?
 }
 
-fn choose(links: &[Link], addresses: &[Address], routes: &[DefaultRoute]) -> Option<IpAddr> {
+pub(super) fn is_inward(link: &str) -> bool {
+    INWARD.iter().any(|prefix| link.starts_with(prefix))
+}
+
+pub(super) fn choose(links: &[Link], addresses: &[Address], routes: &[Route]) -> Option<IpAddr> {
     let rank = |address: &Address| {
         let link = links.iter().find(|link| link.index == address.link && link.up)?;
         let link_local = matches!(address.ip, IpAddr::V4(ip) if ip.is_link_local());
-        let own = routes.iter().filter(|route| route.link == link.index && route.ipv4 == address.ip.is_ipv4());
-        let route = own.map(|route| (route.rank, route.source != Some(address.ip))).min();
-        let inward = link.index == LOOPBACK || INWARD.iter().any(|prefix| link.name.starts_with(prefix));
+        let own = routes.iter().filter(|route| route.link == link.index && route.to.prefix() == 0);
+        let own = own.filter(|route| route.to.contains(address.ip));
+        let route = own.map(|route| (route.unplugged, route.metric, route.source != Some(address.ip))).min();
+        let inward = link.index == LOOPBACK || is_inward(&link.name);
         (address.public && !link_local && (route.is_some() || !inward)).then_some((
             address.ip.is_ipv6(),
             route.is_none(),
@@ -62,7 +67,8 @@ impl AddressChanges {
         loop {
             let mut changed = false;
             let drained = self.0.get_ref().drain(&mut |kind, _, body| {
-                changed |= matches!(kind, libc::RTM_NEWADDR | libc::RTM_DELADDR) || default_route(body).is_some();
+                changed |= matches!(kind, libc::RTM_NEWADDR | libc::RTM_DELADDR)
+                    || route(body).is_some_and(|route| route.to.prefix() == 0);
             });
             if changed || drained == Err(rustix::io::Errno::NOBUFS) {
                 let _ = self.tune();

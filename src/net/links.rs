@@ -6,11 +6,14 @@ use std::os::fd::{AsRawFd, BorrowedFd};
 use libc::{RTM_DELADDR, RTM_DELLINK, RTM_GETADDR, RTM_GETLINK, RTM_GETROUTE, RTM_NEWADDR, RTM_NEWLINK, RTM_NEWROUTE};
 use rustix::io::Errno;
 
+use super::Cidr;
 use super::netlink::{CREATE, DUMP, EXCLUSIVE, Request, Socket, array, attribute, number};
 use crate::sys::Result;
 
 pub const LOOPBACK: u32 = 1;
 pub const INET: u8 = 2;
+/// That of Ethernet, and of a new link.
+pub const DEFAULT_MTU: u32 = 1500;
 const UP: u32 = 1;
 const MAIN_TABLE: u8 = 254;
 
@@ -18,6 +21,7 @@ const MAIN_TABLE: u8 = 254;
 const LINK_HEADER: usize = 16;
 const LINK_ADDRESS: u16 = 1;
 const LINK_NAME: u16 = 3;
+const LINK_MTU: u16 = 4;
 const LINK_MASTER: u16 = 10;
 const LINK_INFO: u16 = 18;
 const LINK_GROUP: u16 = 27;
@@ -41,6 +45,7 @@ const ADDRESS_UNFIT: u8 = 0x01 | 0x08 | 0x20 | 0x40;
 
 // `RTA_*`.
 const ROUTE_HEADER: usize = 12;
+const ROUTE_DESTINATION: u16 = 1;
 const ROUTE_LINK: u16 = 4;
 const ROUTE_GATEWAY: u16 = 5;
 const ROUTE_METRIC: u16 = 6;
@@ -52,6 +57,7 @@ pub struct Link {
     pub index: u32,
     pub name: String,
     pub up: bool,
+    pub mtu: u32,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -63,12 +69,15 @@ pub struct Address {
     pub public: bool,
 }
 
-pub struct DefaultRoute {
-    pub ipv4: bool,
+/// Of the main table.
+pub struct Route {
+    pub to: Cidr,
     pub link: u32,
+    pub gateway: Option<IpAddr>,
     pub source: Option<IpAddr>,
-    /// The lowest is the best: whether its cable is out, then its metric.
-    pub rank: (bool, u32),
+    pub metric: u32,
+    /// Its link's cable is out.
+    pub unplugged: bool,
 }
 
 fn link_header(index: u32, flags: u32) -> Vec<u8> {
@@ -79,16 +88,30 @@ fn ip(bytes: &[u8]) -> Option<IpAddr> {
     array::<16>(bytes, 0).map(IpAddr::from).or_else(|| array::<4>(bytes, 0).map(IpAddr::from))
 }
 
-/// The route in this message, if it is a default one of the main table.
-pub fn default_route(body: &[u8]) -> Option<DefaultRoute> {
-    let [family, 0, _, _, MAIN_TABLE, _, _, libc::RTN_UNICAST] = array(body, 0)? else { return None };
+/// The route in this message, if it is a unicast one of the main table.
+pub fn route(body: &[u8]) -> Option<Route> {
+    let [family, prefix, _, _, MAIN_TABLE, _, _, libc::RTN_UNICAST] = array(body, 0)? else { return None };
     let field = |kind| attribute(body, ROUTE_HEADER, kind);
-    Some(DefaultRoute {
-        ipv4: family == INET,
+    let anywhere = if family == INET { IpAddr::from([0u8; 4]) } else { IpAddr::from([0u8; 16]) };
+    Some(Route {
+        to: Cidr::around(ip(field(ROUTE_DESTINATION)).unwrap_or(anywhere), prefix)?,
         link: number(field(ROUTE_LINK), 0).max(number(field(ROUTE_MULTIPATH), 4)),
+        gateway: ip(field(ROUTE_GATEWAY)),
         source: ip(field(ROUTE_SOURCE)),
-        rank: (number(body, 8) & ROUTE_LINK_DOWN != 0, number(field(ROUTE_METRIC), 0)),
+        metric: number(field(ROUTE_METRIC), 0),
+        unplugged: number(body, 8) & ROUTE_LINK_DOWN != 0,
     })
+}
+
+/// The link in this message.
+pub fn link(body: &[u8]) -> Link {
+    let field = |kind| attribute(body, LINK_HEADER, kind);
+    Link {
+        index: number(body, 4),
+        name: String::from_utf8_lossy(field(LINK_NAME)).trim_end_matches('\0').into(),
+        up: number(body, 8) & UP != 0,
+        mtu: number(field(LINK_MTU), 0),
+    }
 }
 
 impl Socket {
@@ -102,12 +125,7 @@ impl Socket {
     pub fn links(&self) -> Result<Vec<Link>> {
         let mut links = Vec::new();
         self.query(Request::default().message("list links", RTM_GETLINK, DUMP, &link_header(0, 0)), &mut |body| {
-            let name = String::from_utf8_lossy(attribute(body, LINK_HEADER, LINK_NAME));
-            links.push(Link {
-                index: number(body, 4),
-                name: name.trim_end_matches('\0').into(),
-                up: number(body, 8) & UP != 0,
-            });
+            links.push(link(body))
         })?;
         Ok(links)
     }
@@ -133,11 +151,11 @@ impl Socket {
         Ok(addresses)
     }
 
-    pub fn default_routes(&self) -> Result<Vec<DefaultRoute>> {
+    pub fn routes(&self) -> Result<Vec<Route>> {
         let mut routes = Vec::new();
         let mut request = Request::default();
         request.message("list routes", RTM_GETROUTE, DUMP, &[0; ROUTE_HEADER]);
-        self.query(&request, &mut |body| routes.extend(default_route(body)))?;
+        self.query(&request, &mut |body| routes.extend(route(body)))?;
         Ok(routes)
     }
 }
@@ -189,6 +207,10 @@ impl Request {
         self.message("bring a link up", RTM_NEWLINK, 0, &link_header(index, UP))
     }
 
+    pub fn set_mtu(&mut self, name: &str, mtu: u32) -> &mut Self {
+        self.message("set the MTU", RTM_NEWLINK, 0, &link_header(0, 0)).text(LINK_NAME, name).u32(LINK_MTU, mtu)
+    }
+
     pub fn delete_link(&mut self, name: &str) -> &mut Self {
         self.message("delete a link", RTM_DELLINK, 0, &link_header(0, 0)).text(LINK_NAME, name).unless(Errno::NODEV)
     }
@@ -211,6 +233,21 @@ impl Request {
 
     fn address(&mut self, link: u32, ip: Ipv4Addr) -> &mut Self {
         self.append(&[&link.to_ne_bytes()]).bytes(ADDRESS_LOCAL, &ip.octets()).bytes(ADDRESS_PEER, &ip.octets())
+    }
+
+    pub fn add_route(&mut self, to: Cidr, via: Ipv4Addr, metric: u32) -> &mut Self {
+        self.route(RTM_NEWROUTE, CREATE | EXCLUSIVE, to, via).u32(ROUTE_METRIC, metric).unless(Errno::EXIST)
+    }
+
+    pub fn delete_route(&mut self, to: Cidr, via: Ipv4Addr, metric: u32) -> &mut Self {
+        self.route(libc::RTM_DELROUTE, 0, to, via).u32(ROUTE_METRIC, metric).unless(Errno::SRCH)
+    }
+
+    fn route(&mut self, kind: u16, flags: u16, to: Cidr, via: Ipv4Addr) -> &mut Self {
+        let header = [INET, to.prefix(), 0, 0, MAIN_TABLE, libc::RTPROT_STATIC, 0, libc::RTN_UNICAST, 0, 0, 0, 0];
+        let network = if let IpAddr::V4(network) = to.network() { network } else { Ipv4Addr::BROADCAST };
+        self.message("change a route", kind, flags, &header);
+        self.bytes(ROUTE_DESTINATION, &network.octets()).bytes(ROUTE_GATEWAY, &via.octets())
     }
 
     /// Leaves alone a default route that is there, which a VPN in the pod may have set.

@@ -25,8 +25,8 @@ pub struct PodContext {
     pub state_dir: PathBuf,
     /// The pod's own directory on the node's tmpfs.
     pub run_dir: PathBuf,
-    /// Known once the sandbox is up. For a `hostNetwork` pod, the node's address.
-    pub pod_ip: Option<IpAddr>,
+    /// Known once the sandbox is up: at most one of each family. For a `hostNetwork` pod, the node's address.
+    pub pod_ips: Vec<IpAddr>,
     /// The ids of the pod's running containers, by name.
     pub running: BTreeMap<String, String>,
 }

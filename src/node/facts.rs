@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::path::PathBuf;
 
+use super::devices::Offer;
+use super::network::Plan;
 use crate::model::Taint;
 use crate::net::Cidr;
 
@@ -17,8 +19,11 @@ pub struct Facts {
     pub taints: Vec<Taint>,
     pub capacity: Amounts,
     pub allocatable: Amounts,
-    /// In a cluster, `None` until the Node object has been read. Pods that need an address wait for it.
+    /// They are among the extended resources too.
+    pub devices: Offer,
+    /// Where new pods get their addresses: the bridge's subnet, or under CNI the Node's. `None` while there is none.
     pub pod_cidr: Option<Cidr>,
+    pub network: Plan,
     /// Its API is its own, so whoever writes there is the machine's administrator.
     pub is_standalone: bool,
     pub settings: PodSettings,

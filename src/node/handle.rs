@@ -7,12 +7,14 @@ use std::sync::Arc;
 
 use async_channel::{Receiver, Sender};
 
+use super::devices::Devices;
 use super::objects::Objects;
 use super::{Facts, PodView};
 use crate::api::events::Recorder;
 use crate::image::Images;
 use crate::net::PodNetwork;
 use crate::runtime::{Cgroups, Keeper};
+use crate::sys::bell::Bell;
 use crate::sys::dirs::Dirs;
 
 pub struct Node {
@@ -32,6 +34,9 @@ pub struct Parts {
     pub cgroups: Cgroups,
     pub images: Images,
     pub network: Arc<PodNetwork>,
+    /// A CNI attachment may have been left for later.
+    pub(super) cni_abandoned: Bell,
+    pub devices: Devices,
     pub events: Recorder,
     pub objects: Objects,
 }

@@ -7,8 +7,9 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use super::devices::{self, Declaration, Devices};
 use super::objects::Objects;
-use super::{Facts, Node, Parts};
+use super::{Facts, Node, Parts, network};
 use crate::api::events::Recorder;
 use crate::image::{Images, RegistrySettings};
 use crate::net::{self, Cidr, PodNetwork};
@@ -31,7 +32,9 @@ pub struct Services {
     /// `None` keeps what this boot has used, or else means the root.
     pub cgroup_parent: Option<String>,
     pub registries: RegistrySettings,
-    pub subnet: Cidr,
+    /// `None` for a node that only stops its pods, and leaves their network and devices as they are.
+    pub network: Option<network::Settings>,
+    pub devices: Vec<Declaration>,
 }
 
 impl Home {
@@ -96,12 +99,19 @@ impl Home {
             keeper: Keeper::connect(&dirs, &cgroups).await?,
             cgroups,
             images: Images::open(&dirs, services.registries)?,
-            network: Arc::new(PodNetwork::new(&dirs, services.subnet)),
+            network: Arc::new(PodNetwork::new(&dirs, Cidr::default())),
+            cni_abandoned: Default::default(),
+            devices: Devices::open(&dirs, services.devices),
             events,
             objects,
             dirs,
         };
-        Ok(Node::new(parts, facts))
+        let node = Node::new(parts, facts);
+        if let Some(settings) = services.network {
+            network::start(node.clone(), settings).await?;
+            devices::start(node.clone()).await;
+        }
+        Ok(node)
     }
 
     /// Kills whatever still runs, and undoes the node's links, rules, cgroups and mounts. Stored data stays.

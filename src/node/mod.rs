@@ -2,12 +2,14 @@
 
 pub mod cluster;
 mod context;
+pub mod devices;
 mod facts;
 mod handle;
 mod home;
 mod ledger;
 mod lifecycle;
 pub mod machine;
+pub mod network;
 pub mod objects;
 mod prepare;
 pub mod probe;

@@ -11,6 +11,7 @@ use super::seats::{Seat, Seats};
 use super::{Facts, Node, prepare, task};
 use crate::config::{Batch, Config, Op};
 use crate::model::Pod;
+use crate::net::cni::Attachments;
 use crate::runtime::{Record, Resources};
 use crate::sys::pool::DISK;
 use crate::sys::task::spawn;
@@ -91,8 +92,11 @@ impl Supervisor {
         let wanted: Vec<String> =
             self.seats.all().iter().filter_map(|seat| seat.wanted()).chain(shown).map(|pod| pod.key()).collect();
         let (dirs, network) = (node.dirs().clone(), node.parts.network.clone());
+        let abandoned = Attachments::new(&dirs).keep_only(&wanted);
+        node.parts.cni_abandoned.ring();
+        node.parts.devices.release(&|key| !wanted.iter().any(|kept| kept == key));
         let swept = DISK.run(move || ledger::sweep(&dirs, &wanted)?.iter().try_for_each(|key| network.detach(key)));
-        if let Err(error) = swept.await {
+        if let Err(error) = swept.await.and(abandoned) {
             log::warn!("cannot clear away a pod that is gone: {}", printable(&error.to_string()));
         }
     }

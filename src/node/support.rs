@@ -134,7 +134,7 @@ const GAPS: &[Gap] = &[
         &["metadata"],
         "annotations",
         |all| has_key(all, "kubernetes.io/ingress-bandwidth") || has_key(all, "kubernetes.io/egress-bandwidth"),
-        "The ingress-bandwidth and egress-bandwidth annotations are not enforced.",
+        "The ingress-bandwidth and egress-bandwidth annotations are enforced only by a CNI plugin.",
     ),
     warned(
         SECURITY,

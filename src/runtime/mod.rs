@@ -2,6 +2,7 @@
 
 mod cgroups;
 mod client;
+mod devices;
 mod keeper;
 mod launch;
 pub mod logs;
@@ -13,6 +14,7 @@ mod spec;
 
 pub use cgroups::{Cgroups, Usage};
 pub use client::{Keeper, Session};
+pub use devices::regrant;
 pub use keeper::run_keeper;
 pub use launch::{probe_overlay, run_pause};
 pub use signals::signal_number;

@@ -12,13 +12,15 @@ use crate::sys::{Context, Error, Result, files, mount, process};
 
 /// Written last and removed first, so a sandbox that has it is whole.
 const COMPLETE: &str = "sandbox-complete";
-const PARTS: [&str; 5] = [COMPLETE, "net", "ipc", "uts", "shm"];
+/// The pinned network namespace.
+pub const NET: &str = "net";
+const PARTS: [&str; 5] = [COMPLETE, NET, "ipc", "uts", "shm"];
 
 /// Makes the sandbox, or finds the one that an earlier call made. It blocks.
 pub fn create(spec: &SandboxSpec) -> Result<Sandbox> {
     let own = |name: &str, hosts: bool| (!hosts).then(|| spec.dir.join(name));
     let sandbox = Sandbox {
-        net: own("net", spec.host_network),
+        net: own(NET, spec.host_network),
         ipc: own("ipc", spec.host_ipc),
         uts: own("uts", spec.host_network),
         shm: own("shm", spec.host_ipc).unwrap_or_else(|| "/dev/shm".into()),

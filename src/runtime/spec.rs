@@ -46,6 +46,8 @@ pub struct ContainerSpec {
     pub user: User,
     /// In any order: the launcher mounts parents first.
     pub mounts: Vec<Mount>,
+    /// Beyond the standard ones.
+    pub devices: Vec<Device>,
     pub sandbox: Sandbox,
     pub pid: Pid,
     pub security: Security,
@@ -68,6 +70,27 @@ pub struct User {
     pub extra_groups: Vec<u32>,
     /// Leaves out the groups that the image's group file gives the user.
     pub strict_groups: bool,
+}
+
+/// A device that a container may open, with the owner and mode that it has on the machine.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Device {
+    /// In the container's `/dev`.
+    pub path: String,
+    pub block: bool,
+    pub major: u32,
+    pub minor: u32,
+    pub uid: u32,
+    pub gid: u32,
+    pub mode: u32,
+    pub read_only: bool,
+}
+
+impl Device {
+    /// Whatever their paths.
+    pub fn is_same(&self, other: &Self) -> bool {
+        (self.block, self.major, self.minor) == (other.block, other.major, other.minor)
+    }
 }
 
 #[derive(Clone, Debug, Default)]

@@ -9,7 +9,7 @@ use crate::harness::{Process, TestNode, container_status, wait_until};
 use crate::runtime::{assert_says, container, observe};
 
 /// A node that sees only cgroup v2. On a machine that uses v1, that tree has no controllers.
-fn node_on_v2() -> TestNode {
+pub fn node_on_v2() -> TestNode {
     let mut node = TestNode::new();
     let table = fs::read_to_string("/proc/self/mounts").unwrap();
     let tree = table.lines().find_map(|line| match line.split(' ').collect::<Vec<_>>()[..] {

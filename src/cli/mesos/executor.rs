@@ -79,7 +79,6 @@ async fn serve(mut options: Options, limits: Limits) -> Result<()> {
         home.reset()?;
     }
     options.node_name = Some(arrival.node_name().into());
-    options.cluster.fallback_pod_cidr = options.pod_cidr.unwrap_or_default();
     let mut setup = Setup::new(options)?;
     let shipped = setup.home.dirs.state.join("shipped-pods");
     if let Err(error) = arrival.unpack(&shipped) {

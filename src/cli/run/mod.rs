@@ -18,9 +18,10 @@ use crate::config::folder::Folder;
 use crate::image::RegistrySettings;
 use crate::model::validate::names;
 use crate::net;
+use crate::node::network::service_range;
 use crate::node::objects::Objects;
 use crate::node::services::Role;
-use crate::node::{Facts, Home, Node, Services, machine};
+use crate::node::{Facts, Home, Node, Services, devices, machine};
 use crate::sys::clock::Timestamp;
 use crate::sys::dirs::{Dirs, require_root};
 use crate::sys::task::{block_on, spawn};
@@ -47,8 +48,6 @@ pub(super) fn start_logging() {
 
 async fn serve(options: Options) -> Result<()> {
     let mut setup = Setup::new(options)?;
-    let subnet = setup.options.pod_cidr.unwrap_or_default();
-    setup.options.cluster.fallback_pod_cidr = subnet;
     let mut agent = match join::connect(&setup.options.cluster, &setup.home.dirs, &setup.facts.name)? {
         Some(link) => {
             let mut agent = start_in_cluster(setup, &link).await?;
@@ -56,7 +55,10 @@ async fn serve(options: Options) -> Result<()> {
             agent
         }
         None => {
-            setup.facts.pod_cidr = Some(subnet);
+            let Options { network, store, .. } = &mut setup.options;
+            store.service_cidr =
+                network.services.unwrap_or_else(|| service_range(&setup.home.dirs, store.service_cidr));
+            network.services = Some(store.service_cidr);
             standalone::start(setup).await?
         }
     };
@@ -115,7 +117,8 @@ fn services(options: &Options) -> Result<Services> {
     Ok(Services {
         cgroup_parent: Some(options.cgroup_parent.clone()),
         registries: RegistrySettings::load(options.registries.as_deref())?,
-        subnet: options.pod_cidr.unwrap_or_default(),
+        network: Some(options.network.clone()),
+        devices: devices::load(options.devices_file.as_deref(), &options.devices)?,
     })
 }
 

@@ -16,7 +16,7 @@ use crate::config::{self, Config, Mode};
 use crate::model::{Phase, RestartPolicy};
 use crate::net::ForwardingOff;
 use crate::node::objects::Objects;
-use crate::node::{ContainerView, Facts, Home, Node, PodView, Supervisor};
+use crate::node::{ContainerView, Home, Node, PodView, Supervisor};
 use crate::runtime::logs::{LogOptions, Reader};
 use crate::sys::pool::Pool;
 use crate::sys::task::{Task, block_on, spawn};
@@ -63,8 +63,7 @@ fn run_in_state_dir(mut options: Options, signals: Signals) -> Result<ExitCode> 
             .remedy("Run `coracle stop` first, or leave out --state-dir."));
     }
     // Away from the default subnet, which a real node on this machine may be using.
-    let own_subnet = || format!("10.245.{}.0/24", random_u64() % 256).parse().ok();
-    options.pod_cidr = options.pod_cidr.or_else(own_subnet);
+    options.network.passing_subnet = format!("10.245.{}.0/24", random_u64() % 256).parse().ok();
     let forwarding = ForwardingOff::observe();
     let outcome = block_on(Box::pin(run_pods(&options, &home, signals)));
     let reset = home.reset().and_then(|()| forwarding.map_or(Ok(()), ForwardingOff::restore));
@@ -72,7 +71,7 @@ fn run_in_state_dir(mut options: Options, signals: Signals) -> Result<ExitCode> 
 }
 
 async fn run_pods(options: &Options, home: &Home, mut signals: Signals) -> Result<ExitCode> {
-    let facts = Facts { pod_cidr: options.pod_cidr, ..facts(options, &home.dirs)? };
+    let facts = facts(options, &home.dirs)?;
     let node = home.start(services(options)?, Objects::new(None), Recorder::new(&facts.name), facts).await?;
     let supervisor = Supervisor::open(node.clone(), true).await?;
     let config = Config::new(Mode::Incremental, node.events().clone());

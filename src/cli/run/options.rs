@@ -10,8 +10,10 @@ use super::kubelet_config;
 use crate::cli::flags::Flags;
 use crate::cli::join::{self, ClusterFlags};
 use crate::model::validate::names;
-use crate::model::{Quantity, StringMap};
-use crate::net::Cidr;
+use crate::model::{LabelSelector, Quantity, StringMap};
+use crate::net::MIN_MTU;
+use crate::node::devices::Declaration;
+use crate::node::network::{self, CniUse};
 use crate::node::{Amounts, PodSettings};
 use crate::sys::{Context, Error, Result, files};
 use crate::{server, store};
@@ -41,7 +43,7 @@ Node:
       --kube-reserved R=Q,...       Added to --system-reserved
 Standalone:
       --api-listen IP[:PORT]|off    Where the API for kubectl listens [127.0.0.1:6443]
-      --service-cidr CIDR           Addresses of Services [10.96.0.0/16]
+      --service-cidr CIDR           Addresses of Services [10.96.0.0/16 if free]
       --service-node-port-range A-B [30000-32767]
 Cluster:
       --kubeconfig FILE             Be a node of this cluster
@@ -55,10 +57,20 @@ Cluster:
       --rotate-server-certificates  Ask the cluster for that certificate
       --client-ca-file FILE         Whose client certificates it accepts [the cluster's CA]
 Network:
-      --pod-cidr CIDR               Pod addresses, unless a cluster assigns them [10.244.0.0/24]
+      --pod-cidr CIDR               Pod addresses, unless a cluster assigns them [10.244.0.0/24 if free]
+      --pod-mtu N                   [that of the node's link, at most 1500]
+      --pod-routes=false            In a cluster, make no routes to other nodes' pods
+      --pod-routes-selector LABELS  Make them only for the nodes with these labels
+      --cni auto|wait|never         In a cluster, use CNI once it is configured, or only CNI, or never [auto]
+      --cni-conf-dir DIR            [/etc/cni/net.d]
+      --cni-bin-dir DIR,...         [/opt/cni/bin, /usr/lib/cni, /usr/libexec/cni]
       --cluster-dns IP,...          Resolvers for the ClusterFirst policy [standalone: the built-in server]
       --cluster-domain NAME         [cluster.local]
       --resolv-conf FILE            The machine's resolvers [/etc/resolv.conf]
+Devices:
+      --device NAME=WHAT[,OPTION]   Offer coracle/NAME. WHAT is a path, a glob or usb:VENDOR:PRODUCT[:SERIAL].
+                                    Options: shared=N, as=PATH, class=NAME, together, readOnly. Repeatable
+      --devices FILE                More of them [/etc/coracle/devices.yaml]
 Containers:
       --registries FILE             Mirrors, CAs and plain-HTTP registries [/etc/coracle/registries.yaml]
       --cached-image-fallback=false Let imagePullPolicy Always fail while a registry is out of reach
@@ -72,7 +84,8 @@ The kubelet's --pod-manifest-path, --hostname-override, --root-dir, --pod-logs-d
 CORACLE_LOG=warn or debug sets how much the agent logs.
 ";
 
-const SWITCHES: [&str; 6] = [
+const SWITCHES: &[&str] = &[
+    "pod-routes",
     "service-proxy",
     "once",
     "rotate-certificates",
@@ -98,7 +111,9 @@ pub struct Options {
     pub max_pods: Option<u16>,
     /// For the system, and for the agent.
     pub reserved: [Amounts; 2],
-    pub pod_cidr: Option<Cidr>,
+    pub network: network::Settings,
+    pub devices: Vec<Declaration>,
+    pub devices_file: Option<PathBuf>,
     pub registries: Option<PathBuf>,
     pub pods: PodSettings,
     pub cluster: ClusterFlags,
@@ -132,6 +147,7 @@ impl Options {
         if options.once && (options.cluster.is_chosen() || options.manifest_url.is_some()) {
             return Err(flags.misuse("--once runs only the pods of --manifests, with no cluster or URL"));
         }
+        options.network.in_cluster = options.cluster.is_chosen();
         Ok(Some(options))
     }
 
@@ -154,7 +170,10 @@ impl Options {
             "system-reserved" => self.reserved[0] = reserved(text)?,
             "kube-reserved" => self.reserved[1] = reserved(text)?,
             "api-listen" => self.api.read_flag(text)?,
-            "service-cidr" => self.store.set_service_cidr(parse(text)?)?,
+            "service-cidr" => {
+                self.store.set_service_cidr(parse(text)?)?;
+                self.network.services = Some(self.store.service_cidr);
+            }
             "service-node-port-range" => self.store.node_ports = port_range(text)?,
             "kubeconfig" => self.cluster.kubeconfig = path(),
             "bootstrap-kubeconfig" => self.cluster.bootstrap_kubeconfig = path(),
@@ -166,7 +185,15 @@ impl Options {
             "tls-cert-file" => server.certificate_file = path(),
             "tls-private-key-file" => server.key_file = path(),
             "client-ca-file" => server.client_ca = read_ca(text.as_ref())?,
-            "pod-cidr" => self.pod_cidr = Some(parse(text)?),
+            "pod-cidr" => self.network.subnet = Some(parse(text)?),
+            "pod-mtu" => self.network.mtu = Some(at_least(MIN_MTU, parse::<u16>(text)?.into())?),
+            "pod-routes" => self.cluster.pod_routes = parse(text)?,
+            "pod-routes-selector" => self.cluster.routed_nodes = LabelSelector::parse(text).map(|_| text.to_owned())?,
+            "cni" => self.network.cni = cni_use(text)?,
+            "cni-conf-dir" => self.network.cni_conf_dir = absolute(text)?.into(),
+            "cni-bin-dir" => self.network.cni_path = items(text).map(absolute).collect::<Result<Vec<_>>>()?.join(":"),
+            "device" => self.devices.push(Declaration::parse(text)?),
+            "devices" => self.devices_file = path(),
             "cluster-dns" => pods.cluster_dns = items(text).map(parse).collect::<Result<_>>()?,
             "cluster-domain" => text.clone_into(&mut pods.cluster_domain),
             "resolv-conf" => pods.resolv_conf = text.into(),
@@ -205,6 +232,19 @@ pub(in crate::cli) fn port_range(text: &str) -> Result<RangeInclusive<u16>> {
     let ends = text.split_once('-').and_then(|(first, last)| Some(first.parse().ok()?..=last.parse().ok()?));
     let ports = ends.filter(|ports| !ports.is_empty() && !ports.contains(&0));
     ports.ok_or_else(|| Error::new("expected FIRST-LAST, such as 30000-32767"))
+}
+
+fn cni_use(text: &str) -> Result<CniUse> {
+    match text {
+        "auto" => Ok(CniUse::Auto),
+        "wait" => Ok(CniUse::Wait),
+        "never" => Ok(CniUse::Never),
+        _ => Err(Error::new("expected auto, wait or never")),
+    }
+}
+
+fn absolute(path: &str) -> Result<String> {
+    Ok(std::path::absolute(path)?.to_string_lossy().into_owned())
 }
 
 fn quantity(text: &str) -> Result<Quantity> {

@@ -81,6 +81,9 @@ impl Request {
             Action::Jump(target) => self.immediate(VERDICT_REGISTER, &|data| {
                 data.nest(verdict, &|jump| jump.be32(code, libc::NFT_JUMP.cast_unsigned()).text(chain, target))
             }),
+            Action::Return => self.immediate(VERDICT_REGISTER, &|data| {
+                data.nest(verdict, &|back| back.be32(code, libc::NFT_RETURN.cast_unsigned()))
+            }),
             Action::Redirect(ip, port) => {
                 self.immediate(REGISTER, &|data| data.bytes(value, &ip.octets()));
                 self.immediate(SECOND_REGISTER, &|data| data.bytes(value, &port.to_be_bytes()));

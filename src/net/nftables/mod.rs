@@ -101,6 +101,8 @@ pub enum Action {
     /// Sets or clears the bit of the packet's mark that asks for masquerading, and goes on to the next rule.
     Mark(bool),
     Jump(String),
+    /// Goes on after the jump that led here.
+    Return,
     Redirect(Ipv4Addr, u16),
     Masquerade,
 }

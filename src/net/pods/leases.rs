@@ -32,6 +32,10 @@ impl Subnet {
         }
     }
 
+    pub fn cidr(self) -> Cidr {
+        Cidr::around(self.network.into(), self.prefix).unwrap_or_default()
+    }
+
     pub fn gateway(self) -> Ipv4Addr {
         Ipv4Addr::from_bits(self.network.to_bits() + 1)
     }
@@ -84,12 +88,14 @@ pub fn link_number(ip: Ipv4Addr) -> u32 {
 pub struct Leases {
     dir: PathBuf,
     pub all: Vec<Lease>,
+    /// Subnets that the node no longer serves.
+    pub barred: Vec<Cidr>,
     last: Ipv4Addr,
 }
 
 impl Leases {
     pub fn load(dir: &Path) -> Result<Self> {
-        let mut leases = Self { dir: dir.into(), all: Vec::new(), last: Ipv4Addr::UNSPECIFIED };
+        let mut leases = Self { dir: dir.into(), all: Vec::new(), barred: Vec::new(), last: Ipv4Addr::UNSPECIFIED };
         for name in files::list(dir)? {
             let text = files::read(&dir.join(&name), MAX_RECORD_BYTES)?.unwrap_or_default();
             let (name, text) = (name.to_string_lossy(), String::from_utf8_lossy(&text));
@@ -106,11 +112,11 @@ impl Leases {
         self.all.iter().find(|lease| lease.key == key)
     }
 
-    /// Those that pods are in, once each.
+    /// Those that pods are in and that are not barred, once each.
     pub fn subnets(&self) -> Vec<Subnet> {
         let mut subnets = Vec::new();
         for lease in &self.all {
-            if !subnets.contains(&lease.subnet) {
+            if !subnets.contains(&lease.subnet) && !self.barred.contains(&lease.subnet.cidr()) {
                 subnets.push(lease.subnet);
             }
         }
@@ -118,13 +124,14 @@ impl Leases {
     }
 
     /// The pod's lease, which is made in `subnet` if it has none.
-    pub fn take(&mut self, key: &str, subnet: Cidr) -> Result<Lease> {
+    pub fn take(&mut self, key: &str, subnet: Option<Cidr>) -> Result<Lease> {
         if let Some(lease) = self.get(key) {
             return Ok(lease.clone());
         }
         if !is_key(key) {
             return Err(Error::new(format!("{key:?} is not a pod key")));
         }
+        let subnet = subnet.ok_or_else(|| Error::new("the node has no pod subnet"))?;
         let lease = self.next_free(key, Subnet::new(subnet)?).ok_or_else(|| {
             Error::new(format!("the pod subnet {subnet} has no free address"))
                 .remedy("Remove some pods, or give this node a larger subnet.")
@@ -176,7 +183,7 @@ mod tests {
     use super::*;
 
     fn take(leases: &mut Leases, key: &str, subnet: &str) -> String {
-        leases.take(key, subnet.parse().unwrap()).map_or_else(|error| error.to_string(), |lease| lease.ip.to_string())
+        leases.take(key, subnet.parse().ok()).map_or_else(|error| error.to_string(), |lease| lease.ip.to_string())
     }
 
     #[test]

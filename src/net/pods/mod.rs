@@ -2,9 +2,11 @@
 
 mod leases;
 mod rules;
+mod surroundings;
 #[cfg(test)]
 pub mod tests;
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
@@ -15,14 +17,15 @@ use rustix::io::Errno;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
 
 use self::leases::{Lease, Leases, Subnet, link_number};
-use super::links::{LOOPBACK, Peer};
+pub use self::surroundings::{OtherNode, Shape, survey};
+use super::links::{DEFAULT_MTU, LOOPBACK, Peer};
 use super::netlink::{Request, Socket};
 use super::{Cidr, conntrack, nftables};
 use crate::sys::dirs::Dirs;
 use crate::sys::pool::spawn_thread;
 use crate::sys::{Context, Error, Result, files};
 
-const POD_LINK: &str = "eth0";
+pub(super) const POD_LINK: &str = "eth0";
 
 /// With IP's protocol numbers.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -87,7 +90,7 @@ fn mac(kind: u8, number: u32) -> [u8; 6] {
 
 pub struct PodNetwork {
     names: Names,
-    subnet: Mutex<Cidr>,
+    subnet: Mutex<Option<Cidr>>,
     /// Held for what pods share, but not while one pod's link is made or deleted.
     shared: Mutex<Option<Shared>>,
 }
@@ -104,17 +107,17 @@ struct Shared {
     /// Services have ports at 127.0.0.1.
     node_ports: bool,
     warned: bool,
+    mtu: u32,
+    /// Those of the pods that this agent has attached, by key.
+    namespaces: BTreeMap<String, PathBuf>,
+    /// The subnets of other nodes' pods.
+    peers: Vec<Subnet>,
 }
 
 impl PodNetwork {
     /// Touches nothing until a pod needs it. `Cidr::default()` is the usual subnet.
     pub fn new(dirs: &Dirs, subnet: Cidr) -> Self {
-        Self { names: Names::new(dirs), subnet: Mutex::new(subnet), shared: Mutex::new(None) }
-    }
-
-    /// For pods attached from now on; the others keep their addresses. Does no I/O and never waits.
-    pub fn set_subnet(&self, subnet: Cidr) {
-        *lock(&self.subnet) = subnet;
+        Self { names: Names::new(dirs), subnet: Mutex::new(Some(subnet)), shared: Mutex::new(None) }
     }
 
     /// Sets up `lo`, `eth0` and the default route in `netns`, or mends them. After an error, try again or `detach`.
@@ -122,9 +125,8 @@ impl PodNetwork {
         let ports = normalise(host_ports)?;
         let namespace = File::open(netns).cannot("open", netns)?;
         let (host, pod) = (Socket::route()?, socket_in(&namespace).cannot("enter", netns)?);
-        let subnet = *lock(&self.subnet);
         let (lease, bridge) = self.with_shared(|shared| {
-            let lease = shared.leases.take(pod_key, subnet)?;
+            let lease = shared.leases.take(pod_key, *lock(&self.subnet))?;
             Ok((lease, shared.set_up_bridge(&self.names, &host)?))
         })?;
 
@@ -144,7 +146,12 @@ impl PodNetwork {
         request.set_up(LOOPBACK).set_up(link).add_address(link, lease.ip, lease.subnet.prefix);
         pod.execute(request.add_default_route(link, lease.subnet.gateway()))?;
 
-        self.with_shared(|shared| shared.open_ports(&self.names, &host, &lease, ports))?;
+        self.with_shared(|shared| {
+            shared.namespaces.insert(pod_key.into(), netns.into());
+            pod.execute(Request::default().set_mtu(POD_LINK, shared.mtu))?;
+            host.execute(Request::default().set_mtu(&veth, shared.mtu))?;
+            shared.open_ports(&self.names, &host, &lease, ports)
+        })?;
         Ok(lease.ip.into())
     }
 
@@ -155,6 +162,7 @@ impl PodNetwork {
         host.execute(Request::default().delete_link(&self.names.veth(ip)))?;
         self.with_shared(|shared| {
             let subnets = shared.leases.subnets();
+            shared.namespaces.remove(pod_key);
             shared.leases.release(pod_key)?;
             // The last pod of an old subnet takes the subnet along. An idle bridge stays as it is for the next pod.
             if !shared.leases.all.is_empty() && shared.leases.subnets().len() != subnets.len() {
@@ -182,6 +190,7 @@ impl PodNetwork {
             Some(shared) => shared,
             none => {
                 let leases = Leases::load(&self.names.records)?;
+                let routes = surroundings::own_routes(&Socket::route()?, self.names.group())?;
                 none.insert(Shared {
                     leases,
                     netfilter: None,
@@ -190,6 +199,9 @@ impl PodNetwork {
                     handle: None,
                     node_ports: false,
                     warned: false,
+                    mtu: DEFAULT_MTU,
+                    namespaces: BTreeMap::new(),
+                    peers: routes.into_iter().filter_map(|(to, _)| Subnet::new(to).ok()).collect(),
                 })
             }
         })
@@ -292,7 +304,7 @@ impl Shared {
 
     fn apply_rules(&mut self, names: &Names) -> Result<()> {
         let has_ports = self.node_ports || self.leases.all.iter().any(|lease| !lease.ports.is_empty());
-        let table = rules::table(&names.bridge, &self.leases.subnets(), &self.leases.all, has_ports);
+        let table = rules::table(&names.bridge, &self.leases.subnets(), &self.peers, &self.leases.all, has_ports);
         let lacking = |error: Error| {
             error
                 .remedy("Load the kernel modules nf_tables, nft_chain_nat, nft_nat, nft_masq, nft_ct and nft_fib_ipv4.")
@@ -333,17 +345,16 @@ impl Shared {
     }
 }
 
-/// Removes this node's links, rules and records.
+/// Removes this node's links, routes, rules, CNI attachments and records.
 pub fn reset(dirs: &Dirs) -> Result<()> {
     let names = Names::new(dirs);
-    Socket::route()?.execute(Request::default().delete_group(names.group()))?;
     super::services::ServiceRules::new(dirs).clear()?;
-    // A kernel that cannot answer has no table of ours.
-    if let Ok(socket) = Socket::netfilter()
-        && nftables::exists(&socket, &names.table).unwrap_or(false)
-    {
-        nftables::replace(&socket, &names.table, &[])?;
+    // What the plugins cannot undo now is tried again when the node next runs.
+    let attachments = super::cni::Attachments::new(dirs);
+    if let Err(error) = attachments.keep_only(&[]).and_then(|()| attachments.retry()) {
+        log::warn!("{error}");
     }
+    surroundings::remove(&names, None)?;
     if names.records.exists() {
         std::fs::remove_dir_all(&names.records).cannot("remove", &names.records)
     } else {
@@ -363,7 +374,7 @@ fn normalise(ports: &[HostPort]) -> Result<Vec<HostPort>> {
 }
 
 /// Opened on a thread that then ends, so that no thread can be left behind in the namespace.
-fn socket_in(namespace: &File) -> Result<Socket> {
+pub(super) fn socket_in(namespace: &File) -> Result<Socket> {
     let (namespace, (done, result)) = (namespace.try_clone()?, async_channel::bounded(1));
     let open = move || {
         let entered = move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network));

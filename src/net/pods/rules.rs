@@ -11,15 +11,17 @@ use crate::net::nftables::{Action, Chain, Hook, Rule};
 const LOOPBACK: Ipv4Addr = Ipv4Addr::new(127, 0, 0, 0);
 const MULTICAST: Ipv4Addr = Ipv4Addr::new(224, 0, 0, 0);
 const HOST_PORTS: &str = "host-ports";
+const OUTWARD: &str = "outward";
 const HAIRPIN: &str = "hairpin";
 
 /// With no host ports it uses as little of nftables as it can, so that a sparse kernel still masquerades.
-pub fn table(bridge: &str, subnets: &[Subnet], leases: &[Lease], open_loopback: bool) -> Vec<Chain> {
+pub fn table(bridge: &str, subnets: &[Subnet], peers: &[Subnet], leases: &[Lease], open_loopback: bool) -> Vec<Chain> {
     let (from_bridge, to_bridge) = (|| FromLink(bridge.into()), || ToLink(bridge.into()));
     let sources = subnets.iter().map(|subnet| Source(subnet.network, subnet.prefix));
+    let outward = || if peers.is_empty() { Action::Masquerade } else { Action::Jump(OUTWARD.into()) };
     // What the node sends to the bridge's own address goes through the loopback.
     let away = [to_bridge(), ToLink("lo".into()), Destination(MULTICAST, 4)].map(|near| Not(near.into()));
-    let outbound = |source| Rule([&[source], away.as_slice()].concat(), Action::Masquerade);
+    let outbound = |source| Rule([&[source], away.as_slice()].concat(), outward());
     let mut postrouting: Vec<Rule> = sources.clone().map(outbound).collect();
 
     let (mut host_ports, mut hairpin) = (Vec::new(), Vec::new());
@@ -55,6 +57,10 @@ pub fn table(bridge: &str, subnets: &[Subnet], leases: &[Lease], open_loopback: 
         let near = |source| Rule(vec![source, Redirected], Action::Jump(HAIRPIN.into()));
         postrouting.extend(sources.chain([Source(LOOPBACK, 8)]).map(near));
         chain(HAIRPIN, None, hairpin);
+    }
+    if !peers.is_empty() {
+        let spared = peers.iter().map(|peer| Rule(vec![Destination(peer.network, peer.prefix)], Action::Return));
+        chain(OUTWARD, None, spared.chain([Rule(Vec::new(), Action::Masquerade)]).collect());
     }
     chain("postrouting", Some(Hook::Postrouting), postrouting);
     chains

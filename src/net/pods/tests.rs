@@ -249,7 +249,7 @@ fn attaching_again_keeps_the_address_and_mends_what_was_lost() {
 fn pods_keep_an_old_subnet_until_the_last_of_them_goes() {
     let rig = Rig::new();
     let (old, old_ip) = rig.pod("old", &[]);
-    rig.network.set_subnet("10.99.1.0/24".parse().unwrap());
+    rig.network.reshape(&Shape { subnet: "10.99.1.0/24".parse().ok(), barred: Vec::new(), mtu: 1500 }).unwrap();
     let (new, new_ip) = rig.pod("new", &[]);
     assert_eq!(new_ip, "10.99.1.2");
     let (in_new, on_lan) = (new.enter(listen), rig.neighbour.enter(listen));

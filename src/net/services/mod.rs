@@ -94,6 +94,7 @@ pub struct ServiceRules {
     /// The table's handle, if its rules are this process's.
     handle: Option<u64>,
     plan: Plan,
+    virtual_ips: Vec<Ipv4Addr>,
     udp_doors: Vec<Door>,
 }
 
@@ -103,7 +104,7 @@ impl ServiceRules {
         let mut names = Names::new(dirs);
         names.table.push_str("-services");
         let (mark, plan) = (dirs.run.join("services"), Plan::default());
-        Self { names, mark, netfilter: None, handle: None, plan, udp_doors: Vec::new() }
+        Self { names, mark, netfilter: None, handle: None, plan, virtual_ips: Vec::new(), udp_doors: Vec::new() }
     }
 
     /// Whether this agent or an earlier one has left rules since the last boot.
@@ -123,17 +124,17 @@ impl ServiceRules {
         };
         let table = &self.names.table;
         let intact = self.handle.is_some() && nftables::handle(netfilter, table).map_err(lacking)? == self.handle;
-        if intact && plan == self.plan {
-            return Ok(());
-        }
-        if !self.mark.exists() {
-            files::write_atomic(&self.mark, b"")?;
-        }
         let host = Socket::route()?;
         let own = host.addresses()?;
         // A cluster IP that is also a neighbour's address, perhaps the router's, loses only the Service's ports.
         let cluster_ips = plan.services.iter().map(|service| service.cluster_ip);
         let virtual_ips: Vec<_> = cluster_ips.filter(|ip| !is_on_link(&own, *ip)).collect();
+        if intact && plan == self.plan && virtual_ips == self.virtual_ips {
+            return Ok(());
+        }
+        if !self.mark.exists() {
+            files::write_atomic(&self.mark, b"")?;
+        }
         self.handle = None;
         nftables::rewrite(netfilter, table, &rules::table(&self.names.bridge, &plan, &virtual_ips)).map_err(lacking)?;
         let handle = nftables::handle(netfilter, table)?;
@@ -144,7 +145,7 @@ impl ServiceRules {
         if endpoints.any(|endpoint| !endpoint.local) {
             set_sysctl("ipv4/ip_forward", true)?;
         }
-        (self.handle, self.plan) = (handle, plan);
+        (self.handle, self.plan, self.virtual_ips) = (handle, plan, virtual_ips);
         Ok(())
     }
 

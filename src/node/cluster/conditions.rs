@@ -47,6 +47,11 @@ const PRESSURES: [[Condition; 2]; 3] = [
     ],
 ];
 const READY: Condition = state("Ready", true, ["KubeletReady", "NodeReady", "coracle is ready to run pods"]);
+pub const NO_NETWORK: Condition = state(
+    "Ready",
+    false,
+    ["KubeletNotReady", "NodeNotReady", "network not ready: there is no usable CNI configuration"],
+);
 
 /// Until when each pressure holds.
 #[derive(Default)]

@@ -10,6 +10,7 @@ mod lease;
 mod ledger;
 mod mirror;
 mod node_status;
+mod other_nodes;
 mod publisher;
 mod registration;
 mod serving;
@@ -34,7 +35,6 @@ use crate::api::events::Subject;
 use crate::api::{Api, Remote};
 use crate::config::Source;
 use crate::model::Taint;
-use crate::net::Cidr;
 use crate::sys::bell::Bell;
 use crate::sys::task::{Task, spawn};
 
@@ -42,8 +42,8 @@ use crate::sys::task::{Task, spawn};
 pub struct Settings {
     /// For a Node that does not exist yet.
     pub taints: Vec<Taint>,
-    /// For as long as the cluster has allocated none.
-    pub fallback_pod_cidr: Cidr,
+    /// Selects by label the nodes whose pods get routes. `None` for no routes.
+    pub routed_nodes: Option<String>,
     /// Where the node's HTTPS server listens.
     pub port: u16,
     /// If the cluster is to sign that server's certificate.
@@ -114,13 +114,14 @@ impl Cluster {
 /// Returns at once, without touching the network.
 pub fn start(node: Rc<Node>, credentials: Credentials, source: Source, mut settings: Settings) -> Vec<Task> {
     let remote: Remote = credentials.remote();
-    let subnet = Subnet::restore(&node, settings.fallback_pod_cidr);
+    let subnet = Subnet::restore(&node);
     let cluster = Cluster::new(node, Rc::new(remote.clone()), false);
     let (reports, subnet_task) = subnet.follow(cluster.node.clone());
     let member = async move {
         credentials.obtain().await;
         let _serving = settings.serving.take().map(|own| spawn(serving::run(cluster.clone(), remote.clone(), own)));
         let _lease = spawn(lease::run(cluster.clone(), remote.reserved()));
+        let _routes = spawn(other_nodes::run(cluster.clone(), settings.routed_nodes.take()));
         let _tasks = cluster.serve(source, settings, reports);
         credentials.maintain().await;
     };

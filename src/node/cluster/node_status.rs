@@ -7,7 +7,7 @@ use serde_json::{Map, Value, json};
 use super::conditions::Condition;
 use super::replacing;
 use crate::model::Quantity;
-use crate::node::{Amounts, Facts};
+use crate::node::{Amounts, Facts, devices};
 use crate::sys::clock::Timestamp;
 
 /// Everything that the node reports, but for its conditions.
@@ -18,6 +18,11 @@ pub fn describe(facts: &Facts, port: u16, system_info: &Value) -> Value {
     status["addresses"] = address.into_iter().chain([host_name]).collect();
     status["capacity"] = resources(&facts.capacity);
     status["allocatable"] = resources(&facts.allocatable);
+    for (name, amount) in &facts.devices.amounts {
+        for list in ["capacity", "allocatable"] {
+            status[list][name] = amount.to_string().into();
+        }
+    }
     status["nodeInfo"] = system_info.clone();
     status
 }
@@ -94,11 +99,12 @@ pub fn changes(wanted: &Value, served: &Value) -> Map<String, Value> {
     patch
 }
 
-/// Extended resources belong to whoever put them in the capacity, and all of each is allocatable.
+/// Other extended resources than the node's devices belong to whoever put them in the capacity, and all of each is allocatable.
 fn resource_changes(own: &Value, has: &Value, capacity: &Value) -> Option<Value> {
     let mut patch = Map::new();
     for (name, _) in fields(own).chain(fields(has)).chain(fields(capacity)) {
-        let wanted = if is_extended(name) { &capacity[name] } else { &own[name] };
+        let is_foreign = is_extended(name) && own[name].is_null() && !name.starts_with(devices::PREFIX);
+        let wanted = if is_foreign { &capacity[name] } else { &own[name] };
         if Quantity::from_value(wanted) != Quantity::from_value(&has[name]) {
             patch.insert(name.clone(), wanted.clone());
         }

@@ -7,13 +7,14 @@ use async_channel::Sender;
 use serde_json::{Map, Value, json};
 use smol::future::FutureExt;
 
-use super::conditions::{Condition, Pressures, Readings};
+use super::conditions::{Condition, NO_NETWORK, Pressures, Readings};
 use super::subnet::Report;
 use super::{Cluster, Settings, node_status};
 use crate::api::events::Subject;
 use crate::api::{Failure, Feed, NODES, Reply, Retry, Selector, Update};
 use crate::model::{FromJson, Object, StringMap, ToJson};
 use crate::node::machine;
+use crate::node::network::Wiring;
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::task::spawn;
 use crate::sys::tick::next_tick;
@@ -48,7 +49,11 @@ pub async fn run(cluster: Rc<Cluster>, settings: Settings, subnet: Sender<Report
         let (disk, inodes) = machine::storage(&node.dirs().state);
         let readings = Readings { memory: machine::memory(), disk, inodes, process_ids: machine::process_ids() };
         let facts = node.facts();
-        match own.reconcile(&pressures.observe(&readings, Uptime::now())).await {
+        let mut conditions = pressures.observe(&readings, Uptime::now());
+        if matches!(facts.network.wiring, Wiring::AwaitingCni(_)) {
+            conditions[3] = NO_NETWORK;
+        }
+        match own.reconcile(&conditions).await {
             Err(failure) => retry.wait("update the Node", &failure).await,
             Ok(Some(written)) => {
                 own.served = Some(written);
@@ -81,8 +86,7 @@ async fn follow(cluster: Rc<Cluster>, news: Sender<Option<Object>>, subnet: Send
             cluster.node.update_facts(|facts| {
                 facts.labels = served.metadata.labels.clone();
                 facts.taints = Vec::read(&value["spec"]["taints"]).unwrap_or_default();
-                facts.capacity.other = node_status::extended_resources(&value["status"]);
-                facts.allocatable.other = facts.capacity.other.clone();
+                facts.set_extended(node_status::extended_resources(&value["status"]));
             });
             let report = Report::of(&value);
             if reported.replace(report) != Some(report) {

@@ -1,4 +1,4 @@
-//! Chooses the pods' subnet: the cluster's, the one that it gave last time, or else the configured one.
+//! Learns the Node's pod CIDR: from the cluster, or as it gave it last time, or that there is none.
 
 use std::path::PathBuf;
 use std::rc::Rc;
@@ -10,10 +10,11 @@ use serde_json::Value;
 use super::sleep_until;
 use crate::net::Cidr;
 use crate::node::Node;
+use crate::node::network::{Allocation, read_range, write_range};
+use crate::sys::Context;
 use crate::sys::clock::Uptime;
 use crate::sys::pool::DISK;
 use crate::sys::task::{Task, spawn};
-use crate::sys::{Context, files};
 
 /// Static pods wait this long for a server that has never answered.
 const SERVER_WAIT: Duration = Duration::from_secs(5);
@@ -46,17 +47,14 @@ impl Report {
 pub struct Subnet {
     file: PathBuf,
     remembered: Option<Cidr>,
-    fallback: Cidr,
 }
 
 impl Subnet {
-    pub fn restore(node: &Node, fallback: Cidr) -> Self {
+    pub fn restore(node: &Node) -> Self {
         let file = node.dirs().state.join("pod-cidr");
-        // The cluster will say it again, so a damaged record is as good as none.
-        let text = files::read(&file, 64).ok().flatten().and_then(|bytes| String::from_utf8(bytes).ok());
-        let remembered = text.and_then(|text| text.trim().parse().ok());
-        node.update_facts(|facts| facts.pod_cidr = remembered);
-        Self { file, remembered, fallback }
+        let remembered = read_range(&file);
+        node.update_facts(|facts| facts.network.allocation = remembered.map_or(Allocation::Awaited, Allocation::Given));
+        Self { file, remembered }
     }
 
     pub fn follow(mut self, node: Rc<Node>) -> (Sender<Report>, Task) {
@@ -74,22 +72,22 @@ impl Subnet {
                     Some(Ok(Report::Allocated(range))) => {
                         self.remember(Some(range)).await;
                         (give_up, unallocated) = (None, false);
-                        Some(range)
+                        Allocation::Given(range)
                     }
                     Some(Ok(Report::Unallocated { .. })) if unallocated && give_up.is_none() => continue,
                     Some(Ok(Report::Unallocated { noticed })) => {
                         unallocated = true;
                         self.remember(None).await;
                         give_up = Some(Uptime::now() + if noticed { ALLOCATOR_WAIT } else { CONTROLLER_WAIT });
-                        None
+                        Allocation::Awaited
                     }
                     None => {
-                        log::info!("the cluster has allocated no pod CIDR so far, so pods use {}", self.fallback);
+                        log::info!("the cluster has allocated no pod CIDR so far, so the node uses its own");
                         give_up = None;
-                        Some(self.fallback)
+                        Allocation::Lacking
                     }
                 };
-                node.update_facts(|facts| facts.pod_cidr = chosen);
+                node.update_facts(|facts| facts.network.allocation = chosen);
             }
         });
         (sender, task)
@@ -101,7 +99,7 @@ impl Subnet {
         }
         let file = self.file.clone();
         let stored = DISK.run(move || match range {
-            Some(range) => files::write_durable(&file, format!("{range}\n").as_bytes()),
+            Some(range) => write_range(&file, range),
             None => std::fs::remove_file(&file).cannot("remove", &file),
         });
         if let Err(error) = stored.await {

@@ -36,7 +36,7 @@ pub enum Input {
     /// Something that a failed step depended on may have changed.
     Nudge,
     VolumesReady(Result<(), String>),
-    /// With the pod's address, if it has one of its own.
+    /// With the pod's own addresses, if it has any, separated by a comma.
     SandboxReady(Result<String, String>),
     Prepared(usize, Result<Box<Run>, Obstacle>),
     Launched(usize, Result<Launch, String>),

@@ -5,12 +5,14 @@ use std::time::Duration;
 use super::state::{Role, members};
 use super::{Action, Activity, Exit, Launch, Lifecycle, Now, Obstacle, Run, SetUp};
 use crate::model::{Container, Pod, Waiting};
+use crate::node::devices;
 use crate::sys::clock::{Timestamp, Uptime};
 
 const FIRST_DELAY: Duration = Duration::from_secs(10);
 const MAX_DELAY: Duration = Duration::from_secs(300);
 /// A run this long forgives the crashes before it.
 const STABLE_RUN: Duration = Duration::from_secs(600);
+const NO_RETRY: Duration = Duration::from_secs(365 * 24 * 3600);
 const FIRST_SET_UP_DELAY: Duration = Duration::from_millis(500);
 const MAX_SET_UP_DELAY: Duration = Duration::from_secs(60);
 
@@ -53,7 +55,11 @@ impl Lifecycle {
 
     pub(super) fn sandbox_ready(&mut self, result: Result<String, String>, now: Now) {
         match result {
-            Ok(ip) => (self.set_up, self.state.has_sandbox, self.state.pod_ip) = (SetUp::Ready, true, ip),
+            Ok(ips) => {
+                let (first, second) = ips.split_once(',').unwrap_or((&ips, ""));
+                (self.state.pod_ip, self.state.second_ip) = (first.into(), second.into());
+                (self.set_up, self.state.has_sandbox) = (SetUp::Ready, true);
+            }
             Err(cause) => {
                 let message = format!("Failed to create pod sandbox: {cause}");
                 self.set_up = SetUp::SandboxDue(self.set_up_failed("FailedCreatePodSandBox", message, now));
@@ -186,7 +192,10 @@ impl Lifecycle {
         } else {
             activity.pull_failures = 0;
         }
-        activity.retry_at = now.uptime + pull_back_off(activity.pull_failures.max(1));
+        // A nudge ends the wait for a device.
+        let delay =
+            if reason == devices::UNAVAILABLE { NO_RETRY } else { pull_back_off(activity.pull_failures.max(1)) };
+        activity.retry_at = now.uptime + delay;
         activity.waiting = self.state.ending.is_none().then_some(Waiting { reason, message });
     }
 

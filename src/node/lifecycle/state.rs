@@ -26,6 +26,8 @@ views! {
         accepted: Uptime,
         has_sandbox: bool,
         pod_ip: String,
+        /// Of the other family, if the network gives both.
+        second_ip: String,
         /// How many init containers, from the first, have let the pod go on in this sandbox.
         cleared: u32,
         /// One for each of `Pod::all_containers`, in that order.
@@ -264,6 +266,7 @@ impl State {
         if state.outcome.is_some() {
             state.conditions.clone_from(&pod.status.conditions);
             state.pod_ip.clone_from(&pod.status.pod_ip);
+            state.second_ip = pod.status.pod_ips.get(1).map(|second| second.ip.clone()).unwrap_or_default();
         }
         state
     }

@@ -29,7 +29,7 @@ impl Lifecycle {
             host_ip: host_ip.to_owned(),
             host_ips: list(host_ip),
             pod_ip: pod_ip.to_owned(),
-            pod_ips: list(pod_ip),
+            pod_ips: [list(pod_ip), list(&self.state.second_ip)].concat(),
             start_time: Some(self.state.start_time),
             qos_class: Some(pod.spec.qos()),
             ..PodStatus::default()

@@ -35,7 +35,8 @@ pub fn admit(pod: &Pod, others: &[Arc<Pod>], facts: &Facts) -> Result<Vec<String
         check_host_image(pod, facts, &container.image).map_err(|error| Refusal::new("HostImageForbidden", &error))?;
         // The kubelet admits these too, since a resource may belong to the cluster and not to any node.
         let requests = container.resources.requests.iter();
-        for (name, _) in requests.filter(|(name, amount)| !amount.is_zero() && !allocatable.contains_key(*name)) {
+        let is_offered = |name: &str| allocatable.contains_key(name) || facts.devices.covers(name);
+        for (name, _) in requests.filter(|(name, amount)| !amount.is_zero() && !is_offered(name)) {
             warnings.push(format!("container {} runs without {name}, which this node does not offer", container.name));
         }
     }
@@ -55,6 +56,8 @@ pub fn check_host_image(pod: &Pod, facts: &Facts, image: &str) -> crate::sys::Re
 fn allocatable(facts: &Facts) -> Amounts {
     let has = &facts.allocatable;
     let mut amounts = has.other.clone();
+    // A pod waits for a device that is missing or in use.
+    amounts.retain(|name, _| !facts.devices.covers(name));
     for (name, amount) in [(CPU, has.milli_cpu), (MEMORY, has.memory_bytes), (STORAGE, has.storage_bytes)] {
         amounts.insert(name.into(), amount);
     }

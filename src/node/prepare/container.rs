@@ -46,10 +46,10 @@ pub async fn container(
     let (scratch, on_demand) = (dir.join("root"), volumes.made_on_demand(container));
     let own = [ctx.run_dir.clone(), ctx.state_dir.clone()];
     let hosts_file = hosts::dir(ctx).join("hosts");
-    let (shared, cluster_domain, pod_ip) = (ctx.pod.clone(), settings.cluster_domain.clone(), ctx.pod_ip);
+    let (shared, cluster_domain, pod_ips) = (ctx.pod.clone(), settings.cluster_domain.clone(), ctx.pod_ips.clone());
     let made = DISK.run(move || {
         if mounts.iter().any(|mount| mount.source == hosts_file) {
-            hosts::write_hosts(&hosts_file, &shared, &cluster_domain, pod_ip)?;
+            hosts::write_hosts(&hosts_file, &shared, &cluster_domain, &pod_ips)?;
         }
         mounts::make_sources(&mounts, &dir, &on_demand)?;
         mounts::make_nested_targets(&mounts, &own).map(|()| mounts)
@@ -68,6 +68,7 @@ pub async fn container(
         working_dir: working_dir.map_or("/", String::as_str).into(),
         user,
         mounts,
+        devices: Vec::new(),
         sandbox: sandbox.clone(),
         pid,
         security,
@@ -102,7 +103,14 @@ fn check_changes(ctx: &PodContext, container: &Container, image: &Image) -> Resu
 async fn variables(ctx: &PodContext, container: &Container) -> Result<Variables> {
     let services = &ctx.objects.services(&ctx.pod).await?;
     let fetched = &Fetched::fetch_or_recall(ctx, &env::sources(container)).await;
-    Variables::resolve(&Inputs { pod: &ctx.pod, container, facts: &ctx.facts, pod_ip: ctx.pod_ip, fetched, services })
+    Variables::resolve(&Inputs {
+        pod: &ctx.pod,
+        container,
+        facts: &ctx.facts,
+        pod_ips: &ctx.pod_ips,
+        fetched,
+        services,
+    })
 }
 
 fn pid_namespace(ctx: &PodContext, container: &Container) -> Result<Pid> {

@@ -9,7 +9,7 @@ use crate::model::{Container, Pod, ResourceFieldSelector, StringMap};
 use crate::node::Facts;
 use crate::sys::{Error, Result};
 
-pub fn field(pod: &Pod, path: &str, facts: &Facts, pod_ip: Option<IpAddr>) -> Result<String> {
+pub fn field(pod: &Pod, path: &str, facts: &Facts, pod_ips: &[IpAddr]) -> Result<String> {
     let (meta, address) = (&pod.metadata, |ip: Option<IpAddr>| ip.map(|ip| ip.to_string()).unwrap_or_default());
     let entry = |map: &StringMap, key| map.get(key).cloned().unwrap_or_default();
     Ok(match path.strip_suffix("']").and_then(|path| path.split_once("['")).ok_or(path) {
@@ -23,7 +23,8 @@ pub fn field(pod: &Pod, path: &str, facts: &Facts, pod_ip: Option<IpAddr>) -> Re
         Err("spec.nodeName" | "spec.host") => facts.name.clone(),
         Err("spec.serviceAccountName") => pod.spec.service_account_name.clone(),
         Err("status.hostIP" | "status.hostIPs") => address(facts.ip),
-        Err("status.podIP" | "status.podIPs") => address(pod_ip),
+        Err("status.podIP") => address(pod_ips.first().copied()),
+        Err("status.podIPs") => pod_ips.iter().map(IpAddr::to_string).collect::<Vec<_>>().join(","),
         _ => return Err(Error::new(format!("unsupported fieldPath: {path}"))),
     })
 }
@@ -92,9 +93,9 @@ mod tests {
             ("status.hostIPs", "192.0.2.1"),
             ("status.podIP", "10.0.0.9"),
         ] {
-            assert_eq!(field(&pod, path, &facts(), "10.0.0.9".parse().ok()).unwrap(), want, "{path}");
+            assert_eq!(field(&pod, path, &facts(), &[[10, 0, 0, 9].into()]).unwrap(), want, "{path}");
         }
-        assert!(field(&pod, "spec.hostname", &facts(), None).is_err());
+        assert!(field(&pod, "spec.hostname", &facts(), &[]).is_err());
     }
 
     #[test]

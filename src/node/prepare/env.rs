@@ -19,7 +19,7 @@ pub struct Inputs<'a> {
     pub pod: &'a Pod,
     pub container: &'a Container,
     pub facts: &'a Facts,
-    pub pod_ip: Option<IpAddr>,
+    pub pod_ips: &'a [IpAddr],
     pub fetched: &'a Fetched<'a>,
     pub services: &'a [Service],
 }
@@ -169,7 +169,7 @@ impl Variables {
 /// `None` if an optional object or key is missing.
 fn referenced(inputs: &Inputs, from: &EnvVarSource) -> Result<Option<String>> {
     if let Some(field) = &from.field_ref {
-        return downward::field(inputs.pod, &field.field_path, inputs.facts, inputs.pod_ip).map(Some);
+        return downward::field(inputs.pod, &field.field_path, inputs.facts, inputs.pod_ips).map(Some);
     }
     if let Some(selector) = &from.resource_field_ref {
         return downward::resource(inputs.pod, Some(inputs.container), selector, inputs.facts).map(Some);
@@ -212,7 +212,7 @@ mod tests {
         let services = &[Service::read(&json!({"metadata": {"name": "a-b"}, "spec": spec})).unwrap()];
         let pod = &pod(json!({"containers": [container]}));
         let container = &pod.spec.containers[0];
-        Variables::resolve(&Inputs { pod, container, facts: &facts(), pod_ip: None, fetched: &fetched, services })
+        Variables::resolve(&Inputs { pod, container, facts: &facts(), pod_ips: &[], fetched: &fetched, services })
     }
 
     #[test]

@@ -18,6 +18,9 @@ use crate::sys::{Context, Error, Result, files, mount};
 /// Every container gets these in `/etc`.
 pub const FILES: [&str; 3] = ["hosts", "hostname", "resolv.conf"];
 
+/// In the pod's folder on the tmpfs.
+pub const SANDBOX: &str = "sandbox";
+
 const MAX_HOSTS_BYTES: u64 = 4 << 20;
 
 /// Beside those files, and written after them. While `resolv.conf` is provisional, this is a copy of it.
@@ -61,7 +64,7 @@ pub fn sandbox(ctx: &PodContext) -> Result<SandboxSpec> {
     let spec = &ctx.pod.spec;
     let sysctls = spec.security_context.sysctls.iter();
     Ok(SandboxSpec {
-        dir: ctx.run_dir.join("sandbox"),
+        dir: ctx.run_dir.join(SANDBOX),
         host_network: spec.host_network,
         host_ipc: spec.host_ipc,
         hostname: kernel_name(&ctx.pod, &ctx.facts.settings.cluster_domain)?,
@@ -133,9 +136,9 @@ fn write_resolver(ctx: &PodContext) -> Result<()> {
 }
 
 /// Blocks. As on the kubelet, the start of a container undoes what the pod has written to this file.
-pub fn write_hosts(path: &Path, pod: &Pod, cluster_domain: &str, pod_ip: Option<IpAddr>) -> Result<()> {
+pub fn write_hosts(path: &Path, pod: &Pod, cluster_domain: &str, pod_ips: &[IpAddr]) -> Result<()> {
     let machine = if pod.spec.host_network { files::read("/etc/hosts".as_ref(), MAX_HOSTS_BYTES)? } else { None };
-    put(path, &hosts_file(pod, cluster_domain, pod_ip, &machine.unwrap_or_default()))
+    put(path, &hosts_file(pod, cluster_domain, pod_ips, &machine.unwrap_or_default()))
 }
 
 fn holds(path: &Path, text: &str) -> bool {
@@ -148,14 +151,14 @@ fn put(path: &Path, text: &str) -> Result<()> {
     if holds(path, text) { Ok(()) } else { fs::write(path, text).and_then(readable).cannot("write", path) }
 }
 
-fn hosts_file(pod: &Pod, cluster_domain: &str, pod_ip: Option<IpAddr>, machine: &[u8]) -> String {
-    let mut text = match (pod_ip, names(pod, cluster_domain)) {
+fn hosts_file(pod: &Pod, cluster_domain: &str, pod_ips: &[IpAddr], machine: &[u8]) -> String {
+    let mut text = match names(pod, cluster_domain) {
         _ if pod.spec.host_network => {
             format!("# Kubernetes-managed hosts file (host network).\n{}", String::from_utf8_lossy(machine))
         }
-        (ip, (short, full)) => {
+        (short, full) => {
             let full = full.map(|full| full + "\t").unwrap_or_default();
-            let own = ip.map(|ip| format!("{ip}\t{full}{short}\n")).unwrap_or_default();
+            let own: String = pod_ips.iter().map(|ip| format!("{ip}\t{full}{short}\n")).collect();
             format!("# Kubernetes-managed hosts file.\n{LOOPBACK_HOSTS}{own}")
         }
     };
@@ -187,7 +190,7 @@ mod tests {
         ] {
             let pod = pod(spec);
             assert_eq!(kernel_name(&pod, "c.test").unwrap(), kernel);
-            let hosts = hosts_file(&pod, "c.test", "10.0.0.9".parse().ok(), b"");
+            let hosts = hosts_file(&pod, "c.test", &[[10, 0, 0, 9].into()], b"");
             assert_eq!(hosts.lines().last().unwrap(), format!("10.0.0.9\t{listed}"));
         }
         let too_long = pod(json!({"hostname": cut, "subdomain": "crew", "setHostnameAsFQDN": true}));
@@ -198,6 +201,6 @@ mod tests {
     fn a_host_network_pod_gets_the_machines_hosts_and_its_aliases() {
         let pod = pod(json!({"hostNetwork": true, "hostAliases": [{"ip": "10.0.0.1", "hostnames": ["a", "b"]}]}));
         let want = "# Kubernetes-managed hosts file (host network).\n::1 me\n# Entries added by HostAliases.\n10.0.0.1\ta\tb\n";
-        assert_eq!(hosts_file(&pod, "", None, b"::1 me"), want);
+        assert_eq!(hosts_file(&pod, "", &[], b"::1 me"), want);
     }
 }

@@ -64,6 +64,8 @@ struct Inbox {
 struct Scene {
     here: Here,
     subnet: Option<Cidr>,
+    /// One that comes up late may have a cluster IP in it.
+    lans: Vec<Cidr>,
     has_pods: bool,
     /// Some pod has an address of its own.
     has_bridged: bool,
@@ -185,6 +187,7 @@ impl Follower {
         Scene {
             here: Here { name: facts.name.clone(), ip, standalone: self.standalone, leaving },
             subnet: facts.pod_cidr,
+            lans: facts.network.lans.clone(),
             has_pods: !pods.is_empty(),
             has_bridged: specs.clone().any(|spec| !spec.host_network),
             has_host_client: specs

@@ -10,7 +10,7 @@ use crate::api::events::Subject;
 use crate::model::{Container, ContainerUser, LinuxContainerUser, Pod};
 use crate::node::lifecycle::{Cause, Exit, Input, Launch, Obstacle, ProbeKind, Run};
 use crate::node::probe::{self, Target};
-use crate::node::{PodContext, prepare, pull};
+use crate::node::{PodContext, devices, prepare, pull};
 use crate::runtime::{self, ContainerSpec, Keeper, Record, Sandbox, logs, signal_number};
 use crate::sys::clock::{Timestamp, Uptime, timeout};
 use crate::sys::pool::DISK;
@@ -88,7 +88,8 @@ impl PodTask {
 
     pub(super) fn prepare(&mut self, index: usize, attempt: u32) {
         let (shared, sandbox) = (self.shared.clone(), self.sandbox.clone());
-        let mut ctx = PodContext { pod_ip: self.pod_ip(), ..shared.context() };
+        let pod_ips = self.pod_ip().into_iter().chain(self.life.state().second_ip.parse().ok()).collect();
+        let mut ctx = PodContext { pod_ips, ..shared.context() };
         for (container, slot) in ctx.pod.all_containers().zip(&self.life.state().slots) {
             ctx.running.extend(slot.running().map(|run| (container.name.clone(), run.id.clone())));
         }
@@ -222,8 +223,12 @@ async fn prepare_run(
     attempt: u32,
 ) -> Result<(Box<Run>, Box<ContainerSpec>), Obstacle> {
     let node = shared.node();
+    let grant = || devices::grant(node, &ctx.pod, container).map_err(|error| obstacle(devices::UNAVAILABLE, &error));
+    grant()?;
     let image = pull::image_for(ctx, node.images(), container).await?;
     timeout(RULES_PATIENCE, node.gate.caught_up()).await;
+    // A pull takes long enough for a device to come back under another number.
+    let grant = grant()?;
     if ctx.pod.spec.ephemeral_containers.iter().any(|added| added.name == container.name) {
         // It may be the first to mount one of the pod's volumes.
         shared.refresh_volumes().await.unwrap_or_else(|error| shared.warn("FailedMount", &error));
@@ -236,7 +241,7 @@ async fn prepare_run(
     let held = spec.map_err(|refusal| obstacle(&refusal.reason, &refusal.message)).and_then(|spec| {
         node.images().hold(&image, &id).map(|()| spec).map_err(|error| obstacle("CreateContainerError", &error))
     });
-    let spec = match held {
+    let mut spec = match held {
         Ok(spec) => spec,
         Err(obstacle) => {
             // Each try has a folder of its own. One that stays goes with the pod.
@@ -245,6 +250,7 @@ async fn prepare_run(
             return Err(obstacle);
         }
     };
+    grant.add_to(&mut spec);
     for limit in node.cgroups().unenforced(&spec.resources) {
         ctx.events.warning(&Subject::container(&ctx.pod, &container.name), "LimitNotEnforced", limit);
     }

@@ -45,8 +45,10 @@ pub async fn occupy(seats: Rc<Seats>, name: String, seat: Rc<Seat>, mut inherite
                 return seats.vacate(&name);
             }
         };
-        task.run().await;
-        seat.inherited.take();
+        // A pod that only moves to another network comes back, though its source may still be silent.
+        if !task.run().await {
+            seat.inherited.take();
+        }
     }
 }
 
@@ -93,7 +95,7 @@ fn context(node: &Node, pod: &Arc<Pod>) -> PodContext {
         dirs: node.parts.dirs.clone(),
         state_dir,
         run_dir,
-        pod_ip: None,
+        pod_ips: Vec::new(),
         running: Default::default(),
     }
 }
@@ -110,6 +112,8 @@ struct PodTask {
     /// The key of the edit whose images are being fetched.
     successor: Option<String>,
     tear_down_due: bool,
+    /// It is stopping to start again with another address.
+    is_moving: bool,
     /// What the lasting record holds, or will once `lasting_write` has ended.
     lasting: String,
     lasting_write: Option<Task>,
@@ -142,12 +146,14 @@ impl PodTask {
             prepared: None,
             successor: None,
             tear_down_due: false,
+            is_moving: false,
             lasting,
             lasting_write: None,
         })
     }
 
-    async fn run(mut self: Box<Self>) {
+    /// Returns whether the pod is moving.
+    async fn run(mut self: Box<Self>) -> bool {
         self.follow_seat();
         self.update_status();
         self.publish();
@@ -170,7 +176,9 @@ impl PodTask {
             let leaving =
                 self.shared.seats.halting.get() || matches!(self.life.cause(), Some(Cause::Removed | Cause::Halted));
             if leaving && self.life.is_released() {
-                return self.leave().await;
+                let is_moving = self.is_moving;
+                self.leave().await;
+                return is_moving;
             }
             let message = self.next(deadline.into_iter().chain(save_again).min()).await;
             self.receive(message);
@@ -219,7 +227,11 @@ impl PodTask {
             }
             _ => None,
         };
+        let has_address = matches!(input, Input::SandboxReady(Ok(_)));
         self.life.handle(input, now());
+        if has_address {
+            self.follow_network();
+        }
         if let Some(message) = give_up {
             self.life.handle(Input::Fail { reason: "CannotStart", message }, now());
         }
@@ -257,6 +269,7 @@ impl PodTask {
         } else if stirred {
             self.life.handle(Input::Nudge, now());
             self.shared.refresh.ring();
+            self.follow_network();
         }
     }
 

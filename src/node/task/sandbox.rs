@@ -6,17 +6,16 @@ use smol::future::{FutureExt, pending};
 
 use super::jobs::Job;
 use super::{Message, PodTask, Shared};
+use crate::api::events::Subject;
 use crate::node::lifecycle::{Cause, Input};
+use crate::node::network::attach;
+use crate::node::prepare;
 use crate::node::volumes::{self, Volumes};
-use crate::node::{Node, prepare};
 use crate::runtime::{Sandbox, sandbox};
-use crate::sys::clock::timeout;
 use crate::sys::pool::DISK;
 use crate::sys::tick::next_tick;
 use crate::sys::{Error, Result, mount};
 
-/// How long a pod waits to learn the cluster's subnet before it says so.
-const SUBNET_PATIENCE: Duration = Duration::from_secs(10);
 const TEAR_DOWN_ATTEMPTS: u32 = 3;
 
 impl PodTask {
@@ -33,6 +32,17 @@ impl PodTask {
     pub(super) fn create_sandbox(&mut self) {
         let (shared, fresh) = (self.shared.clone(), !self.life.state().has_sandbox);
         self.jobs.start(Job::Errand, async move { Message::Sandbox(create(&shared, fresh).await) });
+    }
+
+    /// Starts the pod again, as after a reboot, if it cannot stay where it is on the network.
+    pub(super) fn follow_network(&mut self) {
+        let (state, pod, node) = (self.life.state(), self.life.pod(), self.shared.node());
+        let ip = state.pod_ip.parse().ok().filter(|_| state.has_sandbox && state.ending.is_none());
+        if let Some(why) = ip.and_then(|ip| attach::displaced(node, pod, ip)) {
+            node.events().normal(&Subject::pod(pod), "SandboxChanged", format!("The pod needs a new address: {why}"));
+            self.is_moving = true;
+            self.life.handle(Input::End(Cause::Halted), super::now());
+        }
     }
 
     pub(super) fn keep_volumes_fresh(&mut self) {
@@ -68,51 +78,48 @@ impl PodTask {
 
 async fn create(shared: &Shared, fresh: bool) -> Result<(Sandbox, String)> {
     let (node, pod) = (shared.node(), shared.pod.borrow().clone());
-    if fresh && !pod.spec.host_network && timeout(SUBNET_PATIENCE, subnet_known(node)).await.is_none() {
-        return Err(Error::new("the node has no pod CIDR yet"));
+    let spec = prepare::sandbox(&shared.context())?;
+    if fresh && !pod.spec.host_network {
+        Box::pin(attach::prepare(node, &pod.key(), &spec.dir)).await?;
     }
     let ctx = shared.context();
-    let (spec, ports, key) = (prepare::sandbox(&ctx)?, prepare::host_ports(&pod), pod.key());
     let (cgroup, limits) = (prepare::pod_cgroup(&pod), prepare::pod_resources(&pod, &ctx.facts));
-    let (cgroups, network, old_runs) =
-        (node.cgroups().clone(), node.parts.network.clone(), ctx.state_dir.join("containers"));
-    ctx.facts.pod_cidr.into_iter().for_each(|subnet| network.set_subnet(subnet));
-    let (sandbox, ip) = DISK
+    let (cgroups, old_runs) = (node.cgroups().clone(), ctx.state_dir.join("containers"));
+    let sandbox = DISK
         .run(move || {
             if fresh && old_runs.exists() {
                 mount::remove_tree(&old_runs)?;
             }
             cgroups.apply(&cgroup, &limits)?;
-            let sandbox = sandbox::create(&spec)?;
-            let ip = sandbox.net.as_deref().map(|netns| network.attach(&key, netns, &ports)).transpose()?;
-            Ok((sandbox, ip))
+            sandbox::create(&spec)
         })
         .await?;
+    let addresses = match sandbox.net.clone() {
+        Some(netns) => Box::pin(attach::attach(node, &ctx, netns, fresh)).await?,
+        None => Vec::new(),
+    };
     prepare::write_network_files(&ctx).await?;
-    Ok((sandbox, ip.map(|ip| ip.to_string()).unwrap_or_default()))
-}
-
-async fn subnet_known(node: &Node) {
-    if node.facts().pod_cidr.is_none() {
-        let changes = node.changes();
-        while node.facts().pod_cidr.is_none() && changes.recv().await.is_ok() {}
-    }
+    Ok((sandbox, addresses.iter().map(ToString::to_string).collect::<Vec<_>>().join(",")))
 }
 
 async fn destroy(shared: &Shared, keep_data: bool) -> Result<()> {
     let (node, pod, ledger) = (shared.node(), shared.pod.borrow().clone(), shared.ledger.clone());
     // Each step is tried whatever became of the last, and the first failure is reported.
-    let released = node.keeper().release_pod(&pod.key()).await;
+    let (key, released) = (pod.key(), node.keeper().release_pod(&pod.key()).await);
+    let released = released.and(attach::detach_from_cni(node, pod.key(), ledger.run_dir.join(prepare::SANDBOX)).await);
     let (cgroups, network) = (node.cgroups().clone(), node.parts.network.clone());
-    DISK.run(move || {
-        let clear = if keep_data { mount::unmount_below } else { mount::remove_tree };
-        released
-            .and(cgroups.remove(&prepare::pod_cgroup(&pod)))
-            .and(network.detach(&pod.key()))
-            .and(mount::remove_tree(&ledger.run_dir))
-            .and(clear(&ledger.state_dir))
-    })
-    .await
+    let destroyed = DISK
+        .run(move || {
+            let clear = if keep_data { mount::unmount_below } else { mount::remove_tree };
+            released
+                .and(cgroups.remove(&prepare::pod_cgroup(&pod)))
+                .and(network.detach(&pod.key()))
+                .and(mount::remove_tree(&ledger.run_dir))
+                .and(clear(&ledger.state_dir))
+        })
+        .await;
+    node.parts.devices.release(&|holder| holder == key);
+    destroyed
 }
 
 /// Refreshes the volumes whenever their sources may have changed. Ends only to evict the pod.

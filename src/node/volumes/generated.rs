@@ -102,7 +102,7 @@ pub async fn write(ctx: &PodContext, volume: &Volume) -> Result<Ready> {
                 live = true;
                 for item in items {
                     let text = match (&item.field_ref, &item.resource_field_ref) {
-                        (Some(field), _) => downward::field(pod, &field.field_path, &ctx.facts, ctx.pod_ip)?,
+                        (Some(field), _) => downward::field(pod, &field.field_path, &ctx.facts, &ctx.pod_ips)?,
                         (None, Some(selector)) => downward::resource(pod, None, selector, &ctx.facts)?,
                         (None, None) => String::new(),
                     };

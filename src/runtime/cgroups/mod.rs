@@ -15,10 +15,10 @@ use std::time::Duration;
 use rustix::io::Errno;
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
-use super::Resources;
+use super::{Device, Resources};
 use crate::sys::clock::Uptime;
 use crate::sys::{Context, Error, Result, process};
-pub(super) use devices::STANDARD_DEVICES;
+pub(super) use devices::{STANDARD_DEVICES, is_standard as is_standard_device};
 pub(super) use hierarchy::MOUNT;
 use hierarchy::{Hierarchy, processes, read, write};
 
@@ -179,7 +179,7 @@ impl Cgroups {
     }
 
     /// What a container's cgroup gets beyond its limits.
-    pub(super) fn confine(&self, name: &str, privileged: bool) -> Result<()> {
+    pub(super) fn confine(&self, name: &str, privileged: bool, granted: &[Device]) -> Result<()> {
         if let Some(tree) = self.with("memory").filter(|tree| tree.v2) {
             let dir = tree.top.join(name);
             write(&dir, "memory.oom.group", "1")?;
@@ -188,11 +188,32 @@ impl Cgroups {
         }
         match self.with("devices") {
             _ if privileged => Ok(()),
-            Some(tree) if tree.v2 => devices::restrict_v2(&tree.top.join(name)),
-            Some(tree) => devices::restrict_v1(&tree.top.join(name)),
+            Some(tree) if tree.v2 => devices::restrict_v2(&tree.top.join(name), granted, false),
+            Some(tree) => devices::restrict_v1(&tree.top.join(name), granted),
             None => Err(Error::new("cannot restrict devices: neither cgroup v2 nor the devices controller is mounted")
                 .remedy(format!("Mount one of them under {MOUNT}."))),
         }
+    }
+
+    /// Changes what `confine` has granted.
+    pub(super) fn allow_devices(&self, name: &str, granted: &[Device]) -> Result<()> {
+        match self.with("devices") {
+            Some(tree) if tree.v2 => devices::restrict_v2(&tree.top.join(name), granted, true),
+            Some(tree) => devices::regrant_v1(&tree.top.join(name), granted),
+            None => Ok(()),
+        }
+    }
+
+    /// Whether the process is in or below a cgroup.
+    pub fn contains(&self, name: &str, pid: i32) -> bool {
+        let below = self.used().take(1).flat_map(|tree| descendants(tree.top.join(name)));
+        below.into_iter().any(|dir| processes(&dir).contains(&pid))
+    }
+
+    /// A cgroup's path from the root of each tree.
+    pub fn path(&self, name: &str) -> PathBuf {
+        let top = self.trees.first().and_then(|tree| tree.top.strip_prefix(&tree.mount).ok());
+        Path::new("/").join(top.unwrap_or("".as_ref())).join(name)
     }
 
     /// For each tree that containers use, where it is mounted and where this cgroup is.

@@ -19,11 +19,11 @@ use std::io::Seek;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{FileType, Mode};
+use rustix::fs::{FileType, Mode, OFlags};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_link_name_space, move_into_thread_name_spaces};
 
 use super::protocol::{self, Home, MAX_MESSAGE_BYTES, Start, Streams};
-use super::{Cgroups, Stage, logs, seccomp};
+use super::{Cgroups, Stage, devices, logs, seccomp};
 use crate::sys::dirs::Dirs;
 use crate::sys::root::Root;
 use crate::sys::{Context, Error, Result, files, mount, process, tree};
@@ -98,7 +98,7 @@ pub fn pause(launch: &Launch, plan: BorrowedFd) -> Result<()> {
     let plan = read_plan(plan)?;
     launch.cgroups.apply(&launch.start.cgroup, &plan.resources)?;
     launch.cgroups.join(&launch.start.cgroup)?;
-    launch.cgroups.confine(&launch.start.cgroup, false)?;
+    launch.cgroups.confine(&launch.start.cgroup, false, &[])?;
     join_sandbox(&plan)?;
     pause::exec(launch.dirs, launch.report)
 }
@@ -155,7 +155,10 @@ fn build_root(launch: &Launch, plan: &Plan, stage: &Path, setting: &mut Setting)
         copied.context(|| format!("cannot copy the image's files into its volume at {}", bind.target))?;
     }
     let null = system::mount_all(&root, plan.privileged)?;
-    launch.cgroups.confine(&launch.start.cgroup, plan.privileged)?;
+    if let Some(granted) = &plan.devices {
+        devices::place(&root.open_path("/dev".as_ref(), OFlags::PATH)?, granted, &setting.identity)?;
+    }
+    launch.cgroups.confine(&launch.start.cgroup, plan.privileged, plan.devices.as_deref().unwrap_or_default())?;
     system::mount_cgroups(&root, launch.cgroups, &launch.start.cgroup, plan.privileged)
         .context(|| "cannot mount the container's cgroup")?;
     for (bind, tree) in plan.binds.iter().zip(&trees) {

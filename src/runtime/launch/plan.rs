@@ -6,7 +6,7 @@ use miniserde::{Deserialize, Serialize};
 
 use super::capabilities;
 use crate::runtime::protocol::path_text;
-use crate::runtime::{ContainerSpec, Mount, Propagation, Resources, Sandbox, Seccomp, User};
+use crate::runtime::{ContainerSpec, Device, Mount, Propagation, Resources, Sandbox, Seccomp, User};
 use crate::sys::{Error, Result};
 
 /// Overlayfs takes no more.
@@ -24,6 +24,8 @@ pub struct Plan {
     pub read_only_root: bool,
     /// Parents first.
     pub binds: Vec<Bind>,
+    /// `None` for none, which a keeper that knows no devices accepts.
+    pub devices: Option<Vec<Device>>,
     pub args: Vec<String>,
     pub env: Vec<String>,
     pub working_dir: String,
@@ -68,6 +70,7 @@ impl Plan {
             scratch: path_text(&spec.scratch)?,
             read_only_root: spec.read_only_root,
             binds: binds(spec)?,
+            devices: (!spec.devices.is_empty()).then(|| spec.devices.clone()),
             args: spec.args.clone(),
             env: spec.env.clone(),
             working_dir: spec.working_dir.clone(),
