@@ -152,7 +152,6 @@ stage_install() {
 unit_tests() {
     need_venv
     need_emulators
-    need_debs qemu-user
     cross/build --tests "$1"
     tests/qemu/unit "$1"
 }

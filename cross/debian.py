@@ -19,7 +19,7 @@ SUITE = "bookworm"
 KEYRING = "/usr/share/keyrings/debian-archive-keyring.gpg"
 
 
-def sources() -> str:
+def sources(suite: str) -> str:
     """The mirrors that this machine uses, whichever release of Debian it has, unless the user names others."""
     if mirror := os.environ.get("CORACLE_DEBIAN_MIRROR"):
         found = {"": mirror, "-security": os.environ.get("CORACLE_DEBIAN_SECURITY_MIRROR", "")}
@@ -31,20 +31,20 @@ def sources() -> str:
         pairs = re.findall(rf"^{system.get('VERSION_CODENAME')}(-security)? (\S+)$", listing, re.MULTILINE)
         found = dict(reversed(pairs))
     return "".join(
-        f"deb [signed-by={KEYRING}] {url} {SUITE}{pocket} main non-free-firmware\n"
+        f"deb [signed-by={KEYRING}] {url} {suite}{pocket} main non-free-firmware\n"
         for pocket, url in found.items()
         if url
     )
 
 
-def download(architecture: str, whole: list[str], bare: list[str], tree: Path) -> None:
+def download(suite: str, architecture: str, whole: list[str], bare: list[str], tree: Path) -> None:
     with tempfile.TemporaryDirectory() as folder:
         work = Path(folder)
         debs = work / "cache/archives"
         for empty in (work / "lists/partial", debs / "partial", work / "none"):
             empty.mkdir(parents=True)
         (work / "status").touch()
-        (work / "sources.list").write_text(sources())
+        (work / "sources.list").write_text(sources(suite))
         settings = {
             "Dir::State": work,
             "Dir::State::Lists": work / "lists",
@@ -76,9 +76,11 @@ def download(architecture: str, whole: list[str], bare: list[str], tree: Path) -
 class Packages:
     """Those in `whole` come with all that they depend on, and those in `bare` alone."""
 
-    def __init__(self, architecture: str, whole: list[str], bare: list[str]) -> None:
-        recipe = (SUITE, sorted(whole), sorted(bare))
-        self.tree = cached(f"debian-{architecture}", recipe, lambda tree: download(architecture, whole, bare, tree))
+    def __init__(self, architecture: str, whole: list[str], bare: list[str], suite: str = SUITE) -> None:
+        recipe = (suite, sorted(whole), sorted(bare))
+        self.tree = cached(
+            f"debian-{architecture}", recipe, lambda tree: download(suite, architecture, whole, bare, tree)
+        )
 
     def copy(self, file: Path, root: Path) -> None:
         """Copies a file to the same place under `root`, or the file that it leads to if it is a link."""

@@ -9,7 +9,7 @@ import lan
 from debian import Packages
 from system import programs
 
-# What runs each platform's images. Debian's armel is ARMv5, but nothing here tells it from armhf.
+# Every variant of 32-bit ARM gets the same programs.
 ARCHITECTURES = {"arm64": "arm64", "arm": "armhf", "amd64": "amd64"}
 
 

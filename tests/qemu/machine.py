@@ -112,7 +112,7 @@ class Guest(Machine):
         root_in_initramfs: bool = False,
     ) -> None:
         super().__init__(folder / "console")
-        self.target, self.disk = target, folder / "disk"
+        self.target, self.disk, self.adapter = target, folder / "disk", folder / "adapter"
         system, root = system_for(target), folder / "root"
         shutil.copytree(system / "root", root, symlinks=True)
         for name in ("init", "serve"):
@@ -140,7 +140,9 @@ class Guest(Machine):
         command = [*self.target.qemu_system.split(), *(str(word) for pair in self.options.items() for word in pair)]
         for device in ("virtio-serial-pci", "virtserialport,chardev=link", "virtio-net-pci,netdev=lan,romfile="):
             command += ["-device", device]
-        self.launch(command)
+        # A USB serial adapter, which has no driver until a test loads one.
+        command += ["-device", "qemu-xhci", "-chardev", f"file,id=adapter,path={self.adapter}"]
+        self.launch([*command, "-device", "usb-serial,chardev=adapter,always-plugged=on"])
         self.answer()
         self.sh(f"ip address add {lan.GUEST}/24 dev eth0; ip link set eth0 up; ip route add default via {lan.HOST}")
 

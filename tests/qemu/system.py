@@ -29,7 +29,7 @@ def make_root(root: Path, target: Target, modules: list[str]) -> None:
 def build(target: Target, system: Path) -> None:
     shutil.copy(debian.Kernel(target).image, system / "kernel")
     # The kernel loads the pods' modules on demand, as it does on a board.
-    make_root(system / "root", target, [*pod_modules(), "loop"])
+    make_root(system / "root", target, [*pod_modules(), "loop", "xhci-pci", "ftdi_sio"])
     make_root(system / "early", target, [])
     shutil.copy(HERE / "guest/early-init", system / "early/init")
     (system / "initramfs").write_bytes(debian.initramfs(system / "early"))

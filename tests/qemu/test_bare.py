@@ -29,3 +29,4 @@ def test_without_the_memory_cgroup_pods_run_and_say_so(node: Node) -> None:
     assert node.run("limited", script, resources={"limits": {"memory": "8Mi", "cpu": "900m"}}) == "90000 100000\n"
     events = node.guest.wait("coracle events", lambda events: "LimitNotEnforced" in events)
     assert "cgroup_enable=memory" in events, events
+    assert "cgroup_disable=memory" in node.guest.sh("coracle doctor")

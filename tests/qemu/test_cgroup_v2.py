@@ -1,9 +1,12 @@
 """Pods on a stock kernel with cgroup v2 alone, as boards have. Each test ends with `reset` leaving nothing."""
 
+import http.client
 import re
 
 import fixtures
 import images
+import lan
+from machine import DEADLINE
 from node import Node
 
 
@@ -37,6 +40,26 @@ def test_devices_are_denied_by_default(node: Node) -> None:
     script += "if head -c1 /dev/probe 2>&1 >/dev/null; then echo opened; fi"
     assert node.run("plain", script) == "3\nhead: /dev/probe: Operation not permitted\n"
     assert node.run("privileged", script, securityContext={"privileged": True}) == "3\nopened\n"
+
+
+def test_a_usb_adapter_goes_to_the_pod_that_asks_even_when_replugged(node: Node) -> None:
+    guest = node.guest
+    node.kill()
+    node.start("--device=radio=usb:0403:6001,class=tty,as=/dev/ttyRADIO")
+    guest.sh("modprobe -a xhci-pci ftdi_sio")
+    node.add("radio", "exec sleep 3600", resources={"limits": {"coracle/radio": 1}})
+    node.status("radio", "Running")
+    assert node.exec("radio", "printf ahoy >/dev/ttyRADIO") == (0, "")
+    number = guest.sh("tr : ' ' </sys/class/tty/ttyUSB0/dev").strip()
+    refusal = node.run("other", f"mknod /dev/probe c {number}; head -c0 /dev/probe 2>&1 || true")
+    assert refusal == "head: /dev/probe: Operation not permitted\n"
+
+    plug = guest.sh("dirname $(grep -l 0403 /sys/bus/usb/devices/*/idVendor)").strip() + "/authorized"
+    guest.sh(f"echo 0 >{plug}")
+    guest.wait("coracle exec radio-guest -- test ! -e /dev/ttyRADIO")
+    guest.sh(f"echo 1 >{plug}")
+    guest.wait("coracle exec radio-guest -- sh -ec 'test -c /dev/ttyRADIO; printf again >/dev/ttyRADIO'")
+    guest.wait("true", lambda _: guest.adapter.read_text() == "ahoyagain")
 
 
 def test_the_default_seccomp_profile_filters(node: Node) -> None:
@@ -90,6 +113,23 @@ def test_pods_meet_on_the_bridge(node: Node) -> None:
     assert node.guest.wait(f"wget -qO- http://{address}/") == "ahoy\n"
     assert node.run("client", f"wget -qO- http://{address}/") == "ahoy\n"
     assert node.guest.sh("wget -qO- http://127.0.0.1:8080/") == "ahoy\n"
+
+
+def test_a_service_is_found_by_name_and_from_the_lan(node: Node) -> None:
+    spec = {
+        "type": "NodePort",
+        "selector": {"app": "web"},
+        "ports": [{"port": 80, "targetPort": 81, "nodePort": 30080}],
+    }
+    node.apply("service", {"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": spec})
+    node.add("web", "mkdir /www; echo ahoy >/www/index.html; exec httpd -f -p 81 -h /www")
+    node.status("web", "Running")
+    assert node.guest.wait(f"timeout 10 wget -qO- http://{lan.GUEST}:30080/") == "ahoy\n"
+    assert node.run("client", "until timeout 20 wget -qO- http://web/ 2>/dev/null; do sleep 1; done") == "ahoy\n"
+    from_the_lan = http.client.HTTPConnection(lan.GUEST, 30080, timeout=DEADLINE)
+    from_the_lan.request("GET", "/")
+    assert from_the_lan.getresponse().read() == b"ahoy\n"
+    from_the_lan.close()
 
 
 def test_a_container_outlives_the_agent(node: Node) -> None:
