@@ -60,7 +60,7 @@ stage_arm32() {
 stage_peer() {
     need_binaries x86_64
     tests/lab/lab install
-    tests/peer/run dist/coracle-x86_64
+    tests/peer/run --jobs 3 dist/coracle-x86_64
 }
 
 stage_peer-long() {
