@@ -99,12 +99,9 @@ fn prune(dir: &OwnedFd, path: &Path, devices: &[Device], depth: u32) {
         let (Ok(found), path) = (statat(dir, name, AtFlags::SYMLINK_NOFOLLOW), path.join(name)) else { continue };
         match FileType::from_raw_mode(found.st_mode) {
             FileType::CharacterDevice if is_standard_device(major(found.st_rdev), minor(found.st_rdev)) => {}
-            FileType::CharacterDevice | FileType::BlockDevice => {
-                // A volume's mount point refuses to go.
-                if !devices.iter().any(|device| Path::new(&device.path) == path) {
-                    let _ = unlinkat(dir, name, AtFlags::empty());
-                }
-            }
+            _ if devices.iter().any(|device| Path::new(&device.path) == path) => {}
+            // A volume's mount point refuses to go.
+            FileType::CharacterDevice | FileType::BlockDevice => _ = unlinkat(dir, name, AtFlags::empty()),
             FileType::Directory if depth > 0 => {
                 if let Ok(Some(inner)) = own_directory(dir, name.as_ref()) {
                     prune(&inner, &path, devices, depth - 1);

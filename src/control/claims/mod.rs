@@ -37,13 +37,15 @@ pub fn names_of(pod: &Pod) -> impl Iterator<Item = &str> {
     })
 }
 
+type IsMounted = dyn Fn(&str, &str) -> bool;
+
 pub struct Claims {
     pub context: Context,
     /// Holds `NAMESPACE/NAME` for each claim that has a folder.
     pub root: PathBuf,
     /// Whether the node has a pod that uses the claim of this namespace and name. The store does not show a static
     /// pod's claims, nor a pod that was deleted by force and is still stopping.
-    pub is_mounted: Box<dyn Fn(&str, &str) -> bool>,
+    pub is_mounted: Box<IsMounted>,
     /// Gets a wake-up when that may have changed.
     pub mounts_changed: async_channel::Receiver<()>,
 }

@@ -6,7 +6,6 @@ use crate::model::{
     Container, ContainerState, ContainerStatus, Ip, Phase, Pod, PodCondition, PodStatus, RecursiveReadOnly,
     ResourceRequirements, Running, Terminated, VolumeMountStatus, Waiting,
 };
-use crate::node::prepare;
 use crate::sys::clock::Timestamp;
 
 /// A condition's status, reason and message.
