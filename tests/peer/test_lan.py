@@ -92,7 +92,8 @@ def holdings(node: Node) -> dict[str, object]:
         "links": on(node, "ip -o link | cut -d: -f2"),
         "addresses and routes": on(node, "ip -4 -o address; ip -4 route show table all"),
         "rules": on(node, "nft --stateless list ruleset"),
-        "mounts": on(node, "cut -d' ' -f5 /proc/self/mountinfo"),
+        # The machine's other namespaces come and go.
+        "mounts": on(node, "cut -d' ' -f5 /proc/self/mountinfo | grep -v ^/run/netns/"),
         "cgroups": on(node, "find /sys/fs/cgroup -type d | sort"),
         "records": on(node, f"cd {node.state}; find run pods | sort"),
     }
