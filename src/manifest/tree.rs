@@ -229,8 +229,8 @@ impl Open {
 fn path_to(open: &[Open], key: &str) -> String {
     let steps = open.iter().map(|open| match (&open.node.value, &open.key) {
         (Value::Array(items), _) => format!("[{}]", items.len()),
-        (_, Some(outer)) => format!(".{}", outer.name.as_deref().unwrap_or("<<")),
-        (_, None) => format!(".{key}"),
+        (_, Some(outer)) => format!(".{:.400}", outer.name.as_deref().unwrap_or("<<")),
+        (_, None) => format!(".{key:.400}"),
     });
     let path: String = steps.collect();
     path.strip_prefix('.').unwrap_or(&path).to_owned()

@@ -153,6 +153,8 @@ mod tests {
             let (value, repeated) = decode(media, json.as_bytes(), false).unwrap();
             assert_eq!((&value["a"], repeated), (&3.into(), vec!["spec.list[1].b".to_owned(), "a".to_owned()]));
         }
+        let under_long_key = format!(r#"{{"{}": {{"b": 1, "b": 2}}}}"#, "a".repeat(99_999));
+        assert!(decode("", under_long_key.as_bytes(), false).unwrap().1[0].len() < 999);
         for bad in ["", "[]", "{", "{} {}", "a: b", &"[".repeat(99_999)] {
             assert_eq!(decode("", bad.as_bytes(), false).unwrap_err().code, 400, "{bad:.9}");
         }
