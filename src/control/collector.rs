@@ -94,6 +94,9 @@ impl Collector {
         if new.is_none() || awaits(metadata, FOREGROUND) {
             self.dependents(&metadata.uid).into_iter().for_each(|key| self.queue.add(key));
         }
+        if new.is_none() && *kind.resource == NODES {
+            self.context.caches.of(&PODS).all().iter().for_each(|pod| self.notice_stranded(pod));
+        }
         let Some(new) = new else { return };
         if before != after || awaits(metadata, FOREGROUND) || awaits(metadata, ORPHAN) {
             self.queue.add(own);
@@ -102,9 +105,13 @@ impl Collector {
             if seems_finished(new) && !old.is_some_and(seems_finished) {
                 self.queue.add(FINISHED.into());
             }
-            if let Some(grace) = self.stranded_for(new) {
-                self.queue.add_at(format!("{STRANDED} {}", key(metadata)), Uptime::now() + grace);
-            }
+            self.notice_stranded(new);
+        }
+    }
+
+    fn notice_stranded(&self, pod: &Object) {
+        if let Some(grace) = self.stranded_for(pod) {
+            self.queue.add_at(format!("{STRANDED} {}", key(&pod.metadata)), Uptime::now() + grace);
         }
     }
 
@@ -246,16 +253,7 @@ fn without(uid: &str) -> Value {
 mod tests {
     use super::*;
     use crate::api::{CONFIG_MAPS, SECRETS};
-    use crate::store::tests::{Bench, at, named, pod, until};
-
-    fn owned(name: &str, owners: &[&Value]) -> Value {
-        let reference = |owner: &&Value| {
-            let (kind, metadata) = (&owner["kind"], &owner["metadata"]);
-            let (name, uid) = (&metadata["name"], &metadata["uid"]);
-            json!({"apiVersion": "v1", "kind": kind, "name": name, "uid": uid, "blockOwnerDeletion": true})
-        };
-        json!({"metadata": {"name": name, "ownerReferences": owners.iter().map(reference).collect::<Vec<_>>()}})
-    }
+    use crate::store::tests::{Bench, at, named, owned, pod, until};
 
     fn start(bench: &Bench) -> crate::sys::task::Task {
         crate::sys::task::spawn(run(Context::new(Rc::new(bench.store.clone()), bench.events.clone())))
@@ -328,6 +326,17 @@ mod tests {
         until(&|| !exists("v") && !exists("w"));
         assert!(exists("running") && exists("x"));
         bench.delete(&at(&PODS, "running"), &json!({"gracePeriodSeconds": 1}));
+        until(&|| !exists("running"));
+
+        // This one's node goes after it.
+        bench.create(&NODES, &named("absent"));
+        bench.create(&PODS, &running);
+        bench.delete(&at(&PODS, "running"), &json!({"gracePeriodSeconds": 1}));
+        bench.create(&PODS, &pod("zz", json!([])));
+        bench.report(&at(&PODS, "zz"), json!({"phase": "Succeeded"}));
+        until(&|| !exists("x"));
+        assert!(exists("running"));
+        bench.delete(&at(&NODES, "absent"), &Value::Null);
         until(&|| !exists("running"));
     }
 }

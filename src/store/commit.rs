@@ -8,8 +8,8 @@ use serde_json::Value;
 use super::kinds::Lasting;
 use super::plan::{self, Origin, Plan, Request};
 use super::state::{self, Entry, State, Transition};
-use super::{Answer, Json, Kind, Store, disk, refuse, tree};
-use crate::api::{self, Failure, Reply};
+use super::{Answer, Json, Kind, PatchType, Store, Write, disk, refuse, tree};
+use crate::api::{self, Address, Failure, Reply};
 use crate::sys::pool::Pool;
 use crate::sys::{Result, task};
 
@@ -75,6 +75,11 @@ impl Store {
                 state.commit(transition);
                 break (plan, json);
             } else if let Some(turn) = turn.take().or_else(|| self.0.turn.take().then(|| Turn(self.clone()))) {
+                let owner = volatile_owner(&self.0.state.borrow(), &plan).filter(|_| keeping.touches_disk);
+                if let Some(owner) = owner {
+                    self.make_durable(turn, &owner).await?;
+                    continue;
+                }
                 let json = self.persist(turn, &mut plan, keeping).await?;
                 break (plan, json);
             }
@@ -97,6 +102,16 @@ impl Store {
             needed < flight.version && !(flight.kind.is(plan.kind.resource) && flight.key == plan.key)
         };
         needed < self.0.ceiling.get() && self.0.flight.borrow().as_ref().is_none_or(is_clear)
+    }
+
+    /// As a client's change to it would.
+    async fn make_durable(&self, turn: Turn, at: &Address) -> Reply<Json> {
+        let nothing = tree::parse("{}");
+        let request =
+            Request { origin: Origin::Client, ..Request::local(at, Write::Patch(PatchType::Merge, &nothing)) };
+        let mut plan = plan::make(&self.0.state.borrow(), &self.0.settings, &request)?;
+        let keeping = keeping(&self.0.state.borrow(), &plan, &request);
+        self.persist(turn, &mut plan, keeping).await
     }
 
     async fn persist(&self, turn: Turn, plan: &mut Plan, keeping: Keeping) -> Reply<Json> {
@@ -148,6 +163,17 @@ impl Store {
     }
 }
 
+/// An owner that is not on disk. A restart would give it another uid, and so have the object collected.
+fn volatile_owner(state: &State, plan: &Plan) -> Option<Address> {
+    tree::items(&plan.after, "metadata.ownerReferences").iter().filter(|_| !plan.removes).find_map(|owner| {
+        let (kind, name) =
+            (Kind::named(tree::text(owner, "apiVersion"), tree::text(owner, "kind"))?, tree::text(owner, "name"));
+        let namespace = tree::text(&plan.after, "metadata.namespace");
+        let is_volatile = !state.entry(kind, &state::key(namespace, name))?.on_disk && !kind.is(&api::EVENTS);
+        is_volatile.then(|| kind.resource.named(namespace, name))
+    })
+}
+
 fn transition(plan: &mut Plan, keeping: &Keeping, version: u64) -> Transition {
     let Keeping { on_disk, ref stored_status, .. } = *keeping;
     let stored_status = (on_disk && *stored_status != plan.after["status"]).then(|| stored_status.to_string().into());
@@ -195,10 +221,15 @@ fn keeping(state: &State, plan: &Plan, request: &Request) -> Keeping {
 /// A deletion always passes, and so does whatever shrinks an object.
 fn check_limits(state: &State, plan: &Plan, request: &Request) -> Reply<()> {
     let (bytes, old) = (plan.after.to_string().len(), state.entry(plan.kind, &plan.key).map(|entry| entry.json.len()));
-    if matches!(request.write, super::Write::Delete(_)) || Some(bytes) <= old {
+    let (resource, name) = (plan.kind.resource, tree::text(&plan.after, "metadata.name"));
+    let weigh = |object| tree::weigh(object, usize::MAX);
+    if matches!(request.write, Write::Delete(_)) || request.at.subresource == "eviction" {
+        return Ok(());
+    } else if weigh(&plan.after) > Some(tree::MAX_WEIGHT) && weigh(&plan.after) > weigh(&plan.before) {
+        return Err(refuse::too_heavy(resource, name));
+    } else if Some(bytes) <= old {
         return Ok(());
     }
-    let (resource, name) = (plan.kind.resource, tree::text(&plan.after, "metadata.name"));
     let is_event = plan.kind.is(&api::EVENTS);
     let limit = if is_event { MAX_EVENT_BYTES } else { MAX_OBJECT_BYTES };
     if bytes > limit {

@@ -9,12 +9,12 @@ use serde_json::Value;
 use super::commit::WRITER;
 use super::disk::{self, Damage, Loaded};
 use super::plan::{self, Request};
-use super::state::{self, State};
+use super::state::{self, Entry, State, Transition};
 use super::{KINDS, Kind, Settings, Shared, Store, Write, tree};
 use crate::api::events::{Recorder, Subject};
 use crate::api::{self, Api, Failure, Resource};
 use crate::sys::dirs::Dirs;
-use crate::sys::{Result, printable};
+use crate::sys::{Error, Result, printable};
 
 const NAMESPACES: [&str; 4] = ["default", "kube-node-lease", "kube-public", "kube-system"];
 const API_SERVICE: &str = r#"{"metadata":{"name":"kubernetes",
@@ -82,12 +82,21 @@ impl Store {
         }
     }
 
+    /// Changes an object in RAM alone, before anyone can have read it. Its holdings must stay the same.
+    fn show_unwritten(&self, kind: &'static Kind, key: &str, mut object: Value) {
+        let mut state = self.0.state.borrow_mut();
+        let version = state.version;
+        let entry = Entry { json: state::stamp(&mut object, version), stored_status: None, on_disk: true, version };
+        state.put(Transition { kind, key: key.into(), entry, removes: false, released: Vec::new(), held: Vec::new() });
+    }
+
     /// Keeps the loss to the one object: what it owned is orphaned, lest it be collected.
     /// The file moves last, so that a crash on the way has all this done again.
     async fn contain(&self, Damage { kind, path, error }: Damage, events: &Recorder) {
         let is_lost = |other: &Kind, namespace: &str, name: &str| {
             disk::path(&self.0.folder, other, &state::key(if other.namespaced { namespace } else { "" }, name)) == path
         };
+        let mut unwritten = None;
         for held in &KINDS {
             let listed = self.select(&held.resource.all(), &Default::default(), 0, "").unwrap_or_default();
             for mut object in listed.items.iter().map(|json| tree::parse(json)) {
@@ -100,15 +109,21 @@ impl Store {
                     !of.is_some_and(|of| is_lost(of, namespace, tree::text(owner, "name")))
                 });
                 if owners.len() < count {
-                    tree::set(&mut object, "metadata.ownerReferences", owners.into());
+                    tree::set(&mut object, "metadata.ownerReferences", (!owners.is_empty()).then_some(owners).into());
                     if let Err(failure) = self.update(&held.resource.named(namespace, name), &object).await {
-                        log::warn!("{}", printable(&failure.message));
+                        // A full disk would still let the collector remove it.
+                        self.show_unwritten(held, &key, object);
+                        unwritten = Some(failure.message);
                     }
                 }
             }
         }
         let (folder, file) = (self.0.folder.clone(), path.clone());
-        let fate = match WRITER.run(move || disk::set_aside(&folder, kind, &file)).await {
+        let moved = match unwritten {
+            Some(why) => Err(Error::new(why)),
+            None => WRITER.run(move || disk::set_aside(&folder, kind, &file)).await,
+        };
+        let fate = match moved {
             Ok(aside) => format!("It is now {}", aside.display()),
             Err(error) => format!("It stays where it is ({error})"),
         };

@@ -65,6 +65,12 @@ pub fn invalid_field(resource: &Resource, name: &str, path: &str, message: &str)
     invalid(resource, name, &[FieldError { field: path.into(), message: message.into() }])
 }
 
+pub fn too_heavy(resource: &Resource, name: &str) -> Failure {
+    let (kind, limit) = (resource.kind, tree::MAX_WEIGHT >> 20);
+    let why = format!("it would take over {limit} MiB of memory to read, or about 15,000 maps. Split it.");
+    Failure::new(413, format!("{kind} \"{name:.300}\" has too many parts: {why}"))
+}
+
 pub fn expired(version: u64) -> Failure {
     Failure::new(Failure::GONE, format!("too old resource version: {version}. List again, and go on from there."))
 }

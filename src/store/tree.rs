@@ -4,6 +4,10 @@ use serde_json::{Map, Value};
 
 /// Below serde_json's limit of 128, with room for a list or a watch event around the object.
 pub const MAX_DEPTH: usize = 100;
+/// Of an object, by `weigh`. Its JSON can be a hundred times smaller.
+pub const MAX_WEIGHT: usize = 10 << 20;
+/// One node of a B-tree, however few fields it holds.
+const MAP_BYTES: usize = 600;
 
 /// Null if there is nothing there.
 pub fn get<'a>(value: &'a Value, path: &str) -> &'a Value {
@@ -89,8 +93,14 @@ pub fn weigh(value: &Value, levels: usize) -> Option<usize> {
     let below = |item| weigh(item, levels.checked_sub(1)?);
     let within = match value {
         Value::String(text) => text.len(),
-        Value::Array(items) => items.iter().try_fold(0, |sum, item| Some(sum + below(item)?))?,
-        Value::Object(map) => map.iter().try_fold(0, |sum, (name, item)| Some(sum + name.len() + below(item)?))?,
+        Value::Array(items) => {
+            // A null in a list of structs is read as a struct.
+            let nulls = items.iter().filter(|item| item.is_null()).count();
+            items.iter().try_fold(nulls * MAP_BYTES, |sum, item| Some(sum + below(item)?))?
+        }
+        Value::Object(map) => {
+            map.iter().try_fold(MAP_BYTES, |sum, (name, item)| Some(sum + name.len() + below(item)?))?
+        }
         _ => 0,
     };
     Some(within + 32)

@@ -9,6 +9,7 @@ use crate::store::tree::{self, MAX_DEPTH};
 const MAX_OPERATIONS: usize = 10_000;
 /// What all operations together may add or move. A few dozen copies could otherwise fill any memory.
 const MAX_WEIGHT: usize = 4 << 20;
+const TOO_MUCH: &str = "the patch adds or moves more than 4 MiB";
 const MISSING: &str = "there is nothing at that path";
 
 type Outcome<T> = Result<T, &'static str>;
@@ -35,6 +36,12 @@ fn carry_out(object: &mut Value, operation: &Value, allowance: &mut usize) -> Ou
         pointer.ok_or("`path` and `from` must be JSON pointers, such as /spec/replicas")
     };
     let (path, given) = (pointer("path")?, &operation["value"]);
+    // An edit in a list shifts its other items.
+    for place in [path, tree::text(operation, "from")] {
+        if let Ok((Value::Array(items), _)) = parent(object, place) {
+            *allowance = allowance.checked_sub(items.len() / 32).ok_or(TOO_MUCH)?;
+        }
+    }
     let value = match tree::text(operation, "op") {
         "test" if object.pointer(path).unwrap_or(&Value::Null) == given => return Ok(()),
         "test" => return Err("the value there is another"),
@@ -54,7 +61,7 @@ fn carry_out(object: &mut Value, operation: &Value, allowance: &mut usize) -> Ou
     let levels = MAX_DEPTH.checked_sub(path.matches('/').count());
     let weight =
         levels.and_then(|levels| tree::weigh(&value, levels)).ok_or("the result would be nested too deeply")?;
-    *allowance = allowance.checked_sub(weight).ok_or("the patch adds or moves more than 4 MiB")?;
+    *allowance = allowance.checked_sub(weight).ok_or(TOO_MUCH)?;
     if path.is_empty() {
         *object = value;
         return Ok(());

@@ -13,6 +13,8 @@ const DIRECTIVE: &str = "$patch";
 const RETAIN: &str = "$retainKeys";
 const ORDER: &str = "$setElementOrder/";
 const DELETE: &str = "$deleteFromPrimitiveList/";
+/// How often a patch may name one item. Each time can cost as much as all of that item.
+const MAX_MENTIONS: u8 = 16;
 
 type Fields = Map<String, Value>;
 type Outcome<T> = Result<T, String>;
@@ -128,6 +130,7 @@ fn merge_list(target: &mut Value, patch: &[Value], order: Option<&[Value]>, fiel
         items.extend(tree::into_items(target).into_iter().filter(|item| !deleted.contains_key(&identity(item, key))));
     }
     let (mut known, mut settled) = (positions(&items, key), items.len());
+    let mut mentions = vec![0u8; items.len() + changes.len()];
     for change in &changes {
         // A list that is given whole keeps items that share a key, such as port 53 for both TCP and UDP.
         let mut index = items.len();
@@ -139,7 +142,13 @@ fn merge_list(target: &mut Value, patch: &[Value], order: Option<&[Value]>, fiel
             items.push(Value::Null);
         }
         match (change, &mut items[index]) {
-            (Value::Object(change), item) => merge_map(item, change, struct_in(field))?,
+            (Value::Object(_), _) if mentions[index] == MAX_MENTIONS => {
+                return Err(format!("it names one item of {name} more than {MAX_MENTIONS} times"));
+            }
+            (Value::Object(change), item) => {
+                mentions[index] += 1;
+                merge_map(item, change, struct_in(field))?;
+            }
             (_, item) => item.clone_from(change),
         }
     }

@@ -15,6 +15,19 @@ fn a_json_patch_can_neither_explode_nor_nest_without_end() {
 }
 
 #[test]
+fn a_short_patch_cannot_ask_for_endless_work() {
+    let rotations = vec![json!({"op": "move", "from": "/a/0", "path": "/a/-"}); 10_000].into();
+    let failure = PatchType::Json.apply(&mut json!({"a": vec![0; 20_000]}), &rotations).unwrap_err();
+    assert!(failure.message.contains("4 MiB"), "{failure}");
+
+    let mut pod = json!({"apiVersion": "v1", "kind": "Pod", "spec": {"containers": [{"name": "c", "args": ["a"]}]}});
+    let reorder =
+        |times| json!({"spec": {"containers": vec![json!({"name": "c", "$setElementOrder/args": []}); times]}});
+    assert_eq!(strategic(&mut pod, &reorder(16)), Ok(()));
+    assert!(strategic(&mut pod, &reorder(17)).unwrap_err().message.contains("more than 16 times"));
+}
+
+#[test]
 fn a_merge_patch_has_a_depth_limit() {
     let deep = (0..=MAX_DEPTH).fold(json!(1), |inner, _| json!({ "a": inner }));
     for kind in [PatchType::Merge, PatchType::Strategic] {

@@ -14,7 +14,7 @@ pub use subresources::scale_of;
 
 use super::refuse::{self, bad_request};
 use super::state::{self, State};
-use super::tree::{self, MAX_DEPTH};
+use super::tree::{self, MAX_DEPTH, MAX_WEIGHT};
 use super::{Answer, ERASE, Json, Kind, Options, Settings, Validation, Write};
 use crate::api::{self, Address, Failure, Reply, Resource};
 use crate::manifest::{self, Checked};
@@ -209,8 +209,12 @@ impl Planner<'_> {
             true => refuse::invalid_field(resource, &self.name, "patch", &format!("Invalid value: {why}")),
             false => bad_request(format!("{kind} in version {api_version:?} cannot be handled as a {kind}: {why}")),
         };
-        if !body.is_object() || tree::weigh(&body, MAX_DEPTH).is_none() {
+        let Some(weight) = tree::weigh(&body, MAX_DEPTH).filter(|_| body.is_object()) else {
             return Err(unreadable(&format!("it must be a map of fields, at most {MAX_DEPTH} levels deep")));
+        };
+        // Ahead of the defaults, which multiply it. There is room to edit an object that is at the limit.
+        if weight > MAX_WEIGHT + MAX_WEIGHT / 4 {
+            return Err(refuse::too_heavy(resource, tree::text(&body, "metadata.name")));
         }
         for (field, wanted) in [("apiVersion", api_version), ("kind", kind)] {
             match tree::child(&mut body, field) {

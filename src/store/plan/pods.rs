@@ -1,5 +1,7 @@
 //! What is special to pods: admission, binding, eviction and the host-port constraint.
 
+use std::collections::BTreeSet;
+
 use serde_json::Value;
 
 use super::{Planner, Says, annotations, create, success};
@@ -195,14 +197,18 @@ impl Planner<'_> {
             return Ok(());
         }
         let spec = PodSpec::read(&new["spec"]).unwrap_or_default();
-        for port in spec.host_ports() {
-            let (number, node) = (port.host_port, &spec.node_name);
-            for holder in self.state.holders(&format!("host-port {number} {node}")) {
-                let other = self.state.find(&api::PODS, holder).unwrap_or_default();
-                if PodSpec::read(&other["spec"]).unwrap_or_default().host_ports().any(|held| held.clashes(port)) {
-                    let why = format!("host port {number}/{} on node {node} is held by pod {holder}", port.protocol);
-                    return Err(self.conflict(&why));
-                }
+        // Each other pod is read once, however many numbers it shares.
+        let (node, mut seen) = (&spec.node_name, BTreeSet::<String>::new());
+        let holders =
+            spec.host_ports().flat_map(|port| self.state.holders(&format!("host-port {} {node}", port.host_port)));
+        for holder in holders.filter(|holder| seen.insert((*holder).into())) {
+            let other = self.state.find(&api::PODS, holder).unwrap_or_default();
+            let other = PodSpec::read(&other["spec"]).unwrap_or_default();
+            if let Some(port) = spec.host_ports().find(|port| other.host_ports().any(|held| held.clashes(port))) {
+                let (number, protocol) = (port.host_port, &port.protocol);
+                return Err(
+                    self.conflict(&format!("host port {number}/{protocol} on node {node} is held by pod {holder}"))
+                );
             }
         }
         Ok(())
@@ -211,7 +217,8 @@ impl Planner<'_> {
 
 fn mount_token(spec: &mut Value) {
     let names = tree::items(spec, "volumes").iter().map(|volume| tree::text(volume, "name"));
-    let existing = names.into_iter().find(|name| name.starts_with(TOKEN_PREFIX)).map(String::from);
+    // Validation comes later, and every container gets a copy of the name.
+    let existing = names.into_iter().find(|name| name.starts_with(TOKEN_PREFIX) && name.len() < 64).map(String::from);
     let name = existing.clone().unwrap_or_else(|| format!("{TOKEN_PREFIX}{}", create::suffix()));
     let mut mount = tree::texts(&[("name", &name), ("mountPath", TOKEN_PATH)]);
     tree::set(&mut mount, "readOnly", true.into());

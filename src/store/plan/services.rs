@@ -135,10 +135,10 @@ impl Planner<'_> {
     fn check_port(&self, field: &str, number: u64, is_taken_here: bool) -> Reply<()> {
         let (range, old) = (&self.settings.node_ports, &self.plan.before["spec"]);
         let was_held =
-            tree::items(old, "ports").iter().any(|port| port["nodePort"] == number) || old[HEALTH_PORT] == number;
+            || tree::items(old, "ports").iter().any(|port| port["nodePort"] == number) || old[HEALTH_PORT] == number;
         let why = if is_taken_here || !self.is_free(&format!("node-port {number}")) {
             "provided port is already allocated".into()
-        } else if was_held || self.plan.dry_run || number.try_into().is_ok_and(|number| range.contains(&number)) {
+        } else if self.plan.dry_run || number.try_into().is_ok_and(|number| range.contains(&number)) || was_held() {
             // A dry run in Kubernetes does not check the range either.
             return Ok(());
         } else {

@@ -137,6 +137,39 @@ fn a_damaged_file_loses_one_object() {
 }
 
 #[test]
+fn what_a_damaged_owner_had_is_orphaned_even_if_that_cannot_be_written() {
+    let mut bench = Bench::new();
+    let owner = bench.create(&CONFIG_MAPS, &named("owner"));
+    bench.create(&CONFIG_MAPS, &owned("owned", &[&owner]));
+    let [damaged, obstacle] =
+        ["owner.json", "owned.json.tmp"].map(|name| bench.file(&format!("configmaps/default_{name}")));
+    fs::write(&damaged, "").unwrap();
+    fs::create_dir(&obstacle).unwrap();
+    for is_blocked in [true, false, false] {
+        bench = bench.reopen();
+        let metadata = &bench.get(&at(&CONFIG_MAPS, "owned"))["metadata"];
+        assert!(metadata.is_object() && metadata["ownerReferences"].is_null());
+        assert_eq!(damaged.exists(), is_blocked);
+        let _ = fs::remove_dir(&obstacle);
+    }
+}
+
+#[test]
+fn a_mirror_that_owns_something_durable_outlasts_a_restart() {
+    let bench = Bench::new();
+    let [owner, _] = ["owner", "other"].map(|name| {
+        let mut mirror = pod(name, json!([]));
+        mirror["metadata"]["annotations"] = json!({crate::model::CONFIG_MIRROR: "hash"});
+        mirror["spec"]["nodeName"] = "n".into();
+        block_on(bench.store.create(&PODS.within("default"), &mirror)).unwrap().to_value()
+    });
+    bench.create(&CONFIG_MAPS, &owned("owned", &[&owner]));
+    let bench = bench.reopen();
+    assert_eq!(bench.get(&at(&PODS, "owner"))["metadata"]["uid"], owner["metadata"]["uid"]);
+    assert!(bench.get(&at(&PODS, "other")).is_null() && !bench.get(&at(&CONFIG_MAPS, "owned")).is_null());
+}
+
+#[test]
 fn reopening_keeps_what_was_acknowledged_and_no_version_goes_back() {
     for seed in 0..4 {
         let (mut bench, mut random) = (Bench::new(), fastrand::Rng::with_seed(seed));

@@ -2,6 +2,7 @@
 
 mod binding;
 mod durability;
+mod limits;
 mod watching;
 
 use std::path::PathBuf;
@@ -34,6 +35,15 @@ pub fn named(name: &str) -> Value {
 
 pub fn pod(name: &str, ports: Value) -> Value {
     json!({"metadata": {"name": name}, "spec": {"containers": [{"name": "c", "image": "i", "ports": ports}]}})
+}
+
+pub fn owned(name: &str, owners: &[&Value]) -> Value {
+    let reference = |owner: &&Value| {
+        let (kind, metadata) = (&owner["kind"], &owner["metadata"]);
+        let (name, uid) = (&metadata["name"], &metadata["uid"]);
+        json!({"apiVersion": "v1", "kind": kind, "name": name, "uid": uid, "blockOwnerDeletion": true})
+    };
+    json!({"metadata": {"name": name, "ownerReferences": owners.iter().map(reference).collect::<Vec<_>>()}})
 }
 
 /// Lets spawned tasks run until it holds.
