@@ -71,7 +71,7 @@ def test_two_nodes_reach_each_others_pods_and_a_cluster_ip(peer: Peer) -> None:
     wait_for("the fallback address", lambda: "10.99.0.2" in one.coracle("pods", "-o", "json").stdout)
     lab("apiserver", "start")
     wait_for("the Node", lambda: peer.get("node/one"))
-    address(peer, "early-one", subnet_of(peer, one))
+    address(peer, "early-one", "10.99.0.0/24")
 
     def refusals() -> list[Doc]:
         events = json.loads(one.coracle("events", "-o", "json").stdout)["items"]
@@ -80,6 +80,7 @@ def test_two_nodes_reach_each_others_pods_and_a_cluster_ip(peer: Peer) -> None:
     assert "system:nodes list and watch nodes" in wait_for("the warning", refusals)[0]["message"]
     grant()
     two = peer.start_node("--service-proxy", name="two", apart=True)
+    address(peer, "early-one", subnet_of(peer, one))
     for name, node in (("a", one), ("b", two)):
         peer.apply(server(name, node.name))
     a, b = address(peer, "a", subnet_of(peer, one)), address(peer, "b", subnet_of(peer, two))

@@ -99,8 +99,8 @@ impl Plan {
         match (&self.wiring, self.allocation) {
             _ if self.barred.iter().any(|range| range.contains(ip)) => Some("its subnet clashes with the LAN".into()),
             (Wiring::Cni(network), _) => Some(format!("CNI network {} has replaced the bridge", network.name)),
-            // It would not start again, and does no harm where it is.
-            _ if runs_once => None,
+            // It would not start again, or there is no node that could miss it.
+            _ if runs_once || self.other_nodes.as_ref().is_none_or(|others| others.is_empty()) => None,
             (Wiring::Bridge, Allocation::Given(range)) if !range.contains(ip) => {
                 Some(format!("the cluster has given the node the subnet {range}"))
             }
