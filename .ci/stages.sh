@@ -5,7 +5,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
 readonly ACTIONLINT=1.7.12
 readonly PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0 types-PyYAML==6.0.12.20261223)
-default_stages=(format scripts release clippy test build peer conformance standalone qemu qemu32)
+default_stages=(format scripts release clippy test build peer conformance standalone service qemu qemu32)
 lab_flags=() case_flags=()
 
 export CORACLE_CACHE=${CORACLE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/coracle}
@@ -83,6 +83,14 @@ stage_standalone() {
 stage_daemonset-sync() {
     need_binaries x86_64
     benches/daemonset dist/coracle-x86_64
+}
+
+stage_service() {
+    need_binaries x86_64
+    need_debs systemd procps iproute2
+    apt-get -qq -o DPkg::Lock::Timeout=600 update # OpenRC is downloaded
+    tests/service/run systemd dist/coracle-x86_64
+    tests/service/run openrc dist/coracle-x86_64
 }
 
 stage_idle() {
