@@ -4,7 +4,9 @@
 //! applied, a restart writes nothing, and an edit by `kubectl` lasts until the manifest next changes.
 
 use std::cell::RefCell;
+use std::collections::BTreeMap;
 use std::rc::Rc;
+use std::time::Duration;
 
 use serde_json::{Value, json};
 
@@ -12,6 +14,8 @@ use crate::api::events::Subject;
 use crate::api::{self, Failure, Reply, Resource, Selector, create_with_namespace, list_all};
 use crate::control::{Context, Queue};
 use crate::model::Object;
+use crate::model::defaults::JOB_LABELS;
+use crate::sys::clock::Uptime;
 use crate::sys::sha256_hex;
 
 pub const LABEL: &str = "coracle/manifest";
@@ -62,16 +66,37 @@ pub fn mark_of(Object { kind, metadata, .. }: &Object) -> Option<&str> {
     mark.starts_with(&owner(kind, &metadata.namespace, &metadata.name)).then_some(mark)
 }
 
+/// By mark: how often an object has been made in quick succession, and when last. A controller that deletes it each
+/// time would otherwise wear out the card.
+#[derive(Default)]
+struct Creations(BTreeMap<String, (u32, Uptime)>);
+
+impl Creations {
+    const LIMIT: u32 = 10;
+    const QUICK: Duration = Duration::from_secs(10);
+
+    fn note(&mut self, mark: &str, now: Uptime) {
+        let (count, last) = self.0.entry(mark.into()).or_default();
+        (*count, *last) = (if now < *last + Self::QUICK { *count + 1 } else { 1 }, now);
+    }
+
+    fn is_futile(&self, mark: &str) -> bool {
+        self.0.get(mark).is_some_and(|(count, _)| *count >= Self::LIMIT)
+    }
+}
+
 #[derive(Clone, Default)]
 pub struct Applier {
     /// `None` until the folder has been read.
     wanted: Rc<RefCell<Option<Rc<[Object]>>>>,
+    creations: Rc<RefCell<Creations>>,
     queue: Queue,
 }
 
 impl Applier {
     pub fn set(&self, objects: Rc<[Object]>) {
         self.wanted.replace(Some(objects));
+        self.creations.take();
         self.queue.add(String::new());
     }
 
@@ -109,7 +134,18 @@ impl Applier {
             }
             for object in wanted.iter().filter(|object| object.kind == resource.kind) {
                 let stored = stored.iter().find(|stored| is_same(stored, object));
-                note(stored.unwrap_or(object), "apply this", apply(context, resource, object, stored).await);
+                let mark = object.metadata.labels.get(LABEL).map_or("", String::as_str);
+                if stored.is_none() && self.creations.borrow().is_futile(mark) {
+                    let message = "This is deleted as soon as it is made, and is left out until the manifest folder \
+                        changes. If a controller manages it, remove its manifest";
+                    context.events.warning(&Subject::object(object), "FailedApply", message.into());
+                    continue;
+                }
+                let done = apply(context, resource, object, stored).await;
+                if stored.is_none() && done.is_ok() {
+                    self.creations.borrow_mut().note(mark, Uptime::now());
+                }
+                note(stored.unwrap_or(object), "apply this", done);
             }
         }
         outcome
@@ -174,8 +210,17 @@ fn laid_over(mut wanted: Value, stored: &Value) -> Value {
     let in_spec = KEPT_SPEC_FIELDS.map(|field| ("spec", field));
     for (part, field) in [("metadata", "resourceVersion"), ("metadata", "finalizers")].into_iter().chain(in_spec) {
         // A manifest's `claimRef` lacks the uid that binds it.
-        if (wanted[part][field].is_null() || field == "claimRef") && !stored[part][field].is_null() {
+        let is_binding = field == "claimRef" && !stored[part][field]["uid"].is_null();
+        if (wanted[part][field].is_null() || is_binding) && !stored[part][field].is_null() {
             wanted[part][field] = stored[part][field].clone();
+        }
+    }
+    // Without what the store generated, every edit would count as one that runs the Job again.
+    if stored["kind"] == api::JOBS.kind && wanted["spec"]["selector"].is_null() {
+        wanted["spec"]["selector"] = stored["spec"]["selector"].clone();
+        let labels = stored["spec"]["template"]["metadata"]["labels"].as_object().into_iter().flatten();
+        for (key, value) in labels.filter(|(key, _)| JOB_LABELS.iter().any(|(label, _)| label == key)) {
+            wanted["spec"]["template"]["metadata"]["labels"][key] = value.clone();
         }
     }
     wanted
@@ -207,6 +252,15 @@ mod tests {
             (copy, false),
         ] {
             assert_eq!(is_dropped(&object(stored.clone()), &wanted), want, "{stored}");
+        }
+    }
+
+    #[test]
+    fn only_many_quick_creations_are_futile() {
+        for (seconds_apart, times, want) in [(1, 10, true), (1, 9, false), (11, 50, false)] {
+            let mut creations = Creations::default();
+            (0..times).for_each(|turn| creations.note("mark", Uptime(turn * seconds_apart * 1_000_000)));
+            assert_eq!((creations.is_futile("mark"), creations.is_futile("other")), (want, false));
         }
     }
 

@@ -27,7 +27,7 @@ pub struct Origin<'a> {
     pub is_file: bool,
     /// Whether there is a store for kinds other than Pods, ConfigMaps and Secrets.
     pub has_store: bool,
-    /// The text was good once, perhaps to a version that passed over those kinds. The store alone judges them then.
+    /// The text was good once, perhaps to a version that passed over those kinds. They cannot fail it then.
     pub is_record: bool,
 }
 
@@ -68,7 +68,10 @@ pub fn read(origin: &Origin, bytes: &[u8]) -> Result<Contents, String> {
             _ if !origin.is_file => Err(error("kind", &format!("a manifest URL may serve only Pods, not {kind}"))),
             (Some("v1"), "ConfigMap" | "Secret") => other_object(&document, origin),
             (Some(version), _) if origin.has_store && apply::resource(version, kind).is_some() => {
-                other_object(&document, origin)
+                match other_object(&document, origin) {
+                    Err(_) if origin.is_record => continue,
+                    item => item,
+                }
             }
             _ => {
                 if !contents.other_kinds.iter().any(|known| known == kind) {
@@ -133,9 +136,10 @@ fn complete(value: &mut Value) -> Result<(), Vec<FieldError>> {
 
 fn other_object(document: &Document, origin: &Origin) -> Result<Item, Vec<FieldError>> {
     let mut value = as_created(document)?;
-    // What a manifest that was saved from an API server says of that copy.
+    // What a manifest that was saved from an API server says of that copy. With its owner gone, it would be collected.
+    const OF_A_COPY: [&str; 5] = ["uid", "resourceVersion", "creationTimestamp", "generation", "ownerReferences"];
     if let Some(metadata) = value["metadata"].as_object_mut() {
-        metadata.retain(|field, _| !["uid", "resourceVersion", "creationTimestamp", "generation"].contains(&&**field));
+        metadata.retain(|field, _| !OF_A_COPY.contains(&&**field));
     }
     apply::mark(&mut value);
     // Pods read data objects from here. The others go to the store without defaults, to tell what they leave open.
@@ -334,6 +338,24 @@ mod tests {
         assert_eq!(contents.other_kinds, ["Pod", "Role"]);
         let problem = read(&URL, text.as_bytes()).unwrap_err();
         assert!(problem.contains("only Pods, not Secret") && problem.ends_with("and 3 more"), "{problem}");
+    }
+
+    #[test]
+    fn a_kind_that_an_earlier_version_passed_over_cannot_cost_a_recorded_pod() {
+        for metadata in ["{generateName: job-}", "{name: no-template}"] {
+            let text = manifest("web", "one") + "---\napiVersion: batch/v1\nkind: Job\nmetadata: " + metadata;
+            assert!(read(&Origin { has_store: true, ..FILE }, text.as_bytes()).is_err());
+            let contents = read(&Origin { has_store: true, is_record: true, ..FILE }, text.as_bytes()).unwrap();
+            assert_eq!(contents.items[0].name(), "Pod default/web-edge1");
+        }
+    }
+
+    #[test]
+    fn a_saved_object_belongs_to_its_file_alone() {
+        let text = "{apiVersion: v1, kind: Secret, metadata: {name: s, ownerReferences: \
+            [{apiVersion: v1, kind: Pod, name: gone, uid: u}]}}";
+        let items = read(&FILE, text.as_bytes()).unwrap().items;
+        assert!(matches!(&items[..], [Item::Object(secret)] if secret.metadata.owner_references.is_empty()));
     }
 
     #[test]

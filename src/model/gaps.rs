@@ -33,6 +33,12 @@ const GAPS: &[Gap] = &[
     ),
     gap(
         "Service",
+        "spec.externalIPs",
+        |list, _| list.as_array().into_iter().flatten().any(|ip| ip.as_str().is_some_and(|ip| ip.contains(':'))),
+        "A standalone node's Services are IPv4 only.",
+    ),
+    gap(
+        "Service",
         "spec.loadBalancerClass",
         |_, _| true,
         "Only the built-in load balancer exists. Remove the field to use that.",

@@ -102,11 +102,38 @@ def test_kubectl_edits_last_until_the_manifest_changes(peer: Peer) -> None:
 
     edited = deployment()
     edited["spec"]["minReadySeconds"] = 1
-    write(peer, "app.yaml", edited)
+    job["metadata"]["labels"] = {"release": "two"}
+    write(peer, "app.yaml", edited, job)
     wait_for("the edit", lambda: peer.get("deployment/web")["spec"]["minReadySeconds"])
+    wait_for("the Job's label", lambda: (peer.get("job/once") or {})["metadata"]["labels"]["release"])
+    assert peer.get("job/once")["metadata"]["uid"] == done["metadata"]["uid"]
     assert peer.get("deployment/web")["spec"]["replicas"] == 2
     write(peer, "app.yaml", deployment(app="renamed"))
     wait_for("a new selector", lambda: [pod["metadata"]["labels"]["app"] for pod in pods(peer).values()] == ["renamed"])
+
+
+def test_retain_outlasts_its_claim_and_a_saved_claim_finds_its_data(peer: Peer) -> None:
+    node = peer.start_node()
+
+    def bind(one):
+        peer.apply(one)
+        peer.kubectl("wait", "pvc/data", "--for=jsonpath={.status.phase}=Bound", "--timeout=180s")
+        return peer.get("pvc/data")["spec"]["volumeName"]
+
+    volume, data = bind(claim(volumeAttributesClassName="fast")), node.state / "claims" / peer.namespace / "data/file"
+    assert "volumeAttributesClassName" in wait_for("a warning", lambda: events(peer, "UnsupportedField"))[0]
+    data.touch()
+    peer.kubectl("patch", "pv", volume, "--patch", '{"spec": {"persistentVolumeReclaimPolicy": "Retain"}}')
+    peer.kubectl("delete", "pvc/data")
+    assert bind(claim()) == volume
+    peer.kubectl("delete", "pvc/data")
+    peer.kubectl("delete", "pv", volume)
+    peer.apply(claim(storageClassName=""))
+    peer.kubectl("delete", "pvc/data")
+    assert bind(claim(volumeName=volume)) == volume
+    assert data.exists()
+    peer.kubectl("delete", "pvc/data")
+    assert not list(data.parent.parent.iterdir())
 
 
 def test_a_refused_object_blocks_nothing_and_is_tried_again(peer: Peer) -> None:

@@ -16,7 +16,7 @@ use serde_json::{Value, json};
 use super::{Context, Queue};
 use crate::api::events::Subject;
 use crate::api::{Address, CLAIMS, Failure, PODS, Reply, Resource, Selector, VOLUMES, list_all};
-use crate::model::{Object, Pod, VolumeSource};
+use crate::model::{Object, Pod, VolumeSource, gaps};
 use crate::sys::clock::Uptime;
 use crate::sys::pool::Pool;
 use crate::sys::{Context as _, Result, files, mount};
@@ -148,7 +148,10 @@ impl Claims {
                 patch["metadata"]["annotations"]["pv.kubernetes.io/bind-completed"] = "yes".into();
                 patch["spec"]["volumeName"] = volume.into();
             }
-            Step::Status(status) => (at, patch["status"]) = (Address::sub(at, "status"), status),
+            Step::Status(status) => {
+                self.warn_of_gaps(object);
+                (at, patch["status"]) = (Address::sub(at, "status"), status);
+            }
             Step::Release { erase } => {
                 if erase {
                     self.on_folder(object, "VolumeFailedDelete", erase_folder).await?;
@@ -161,6 +164,14 @@ impl Claims {
         api.patch(&at, &patch).await.map(drop).or_else(Failure::unless_missing)
     }
 
+    fn warn_of_gaps(&self, object: &Value) {
+        // `provision` speaks of the class, when it is ignored.
+        let is_news = |(field, _): &(&str, &str)| *field != "spec.storageClassName" && !plan::is_own(object);
+        for (field, why) in gaps::standalone(object).filter(is_news) {
+            self.context.events.warning(&subject(object), "UnsupportedField", format!("{field}: {why}"));
+        }
+    }
+
     async fn on_folder(&self, claim: &Value, failure: &str, work: fn(&Path) -> Result<()>) -> Result<()> {
         let folder = self.folder(&claim["metadata"]);
         let done = FOLDERS.run(move || work(&folder)).await;
@@ -171,7 +182,8 @@ impl Claims {
         self.on_folder(claim, "ProvisioningFailed", make_folder).await?;
         let (asked, folder) = (&claim["spec"], self.folder(&claim["metadata"]).to_string_lossy().into_owned());
         let mut volume = json!({"apiVersion": "v1", "kind": "PersistentVolume"});
-        volume["metadata"]["name"] = plan::own_volume_name(claim).into();
+        let wanted = asked["volumeName"].as_str().filter(|name| !name.is_empty());
+        volume["metadata"]["name"] = wanted.map_or_else(|| plan::own_volume_name(claim), Into::into).into();
         volume["metadata"]["annotations"][plan::PROVISIONED_BY] = plan::PROVISIONER.into();
         let spec = &mut volume["spec"];
         (spec["accessModes"], spec["capacity"]) =
@@ -223,9 +235,32 @@ fn make_folder(folder: &Path) -> Result<()> {
 }
 
 fn erase_folder(folder: &Path) -> Result<()> {
-    if folder.symlink_metadata().is_err() {
+    // Moved aside first, so that no pod that starts meanwhile, and no later claim, finds half of it.
+    let aside = folder.with_file_name(format!("~{}", folder.file_name().unwrap_or_default().display()));
+    if [folder, &aside].iter().all(|path| path.symlink_metadata().is_err()) {
         return Ok(());
     }
-    mount::remove_tree(folder)?;
+    mount::remove_tree(&aside)?;
+    // A mount point cannot be moved.
+    let doomed = if std::fs::rename(folder, &aside).is_ok() { &aside } else { folder };
+    files::sync_parent(folder)?;
+    mount::remove_tree(doomed)?;
     files::sync_parent(folder)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn erasing_finishes_what_a_crash_left_and_spares_the_neighbours() {
+        for left in [&["data"][..], &["~data"], &["data", "~data"], &[]] {
+            let root = tempfile::tempdir().unwrap();
+            for name in left.iter().chain(&["other"]) {
+                std::fs::create_dir_all(root.path().join(name).join("inside")).unwrap();
+            }
+            erase_folder(&root.path().join("data")).unwrap();
+            assert_eq!(files::list(root.path()).unwrap(), ["other"], "{left:?}");
+        }
+    }
 }

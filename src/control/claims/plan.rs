@@ -73,62 +73,85 @@ fn holds(volume: &Value, claim: &Value) -> bool {
     volume["spec"]["claimRef"]["uid"] == claim["metadata"]["uid"]
 }
 
+/// Whether the volume is meant for a claim of this name, or has served an earlier one.
+fn names(volume: &Value, claim: &Value) -> bool {
+    ["namespace", "name"].iter().all(|part| volume["spec"]["claimRef"][part] == claim["metadata"][part])
+}
+
+fn is_retained_folder(volume: &Value) -> bool {
+    is_own(volume) && volume["spec"]["persistentVolumeReclaimPolicy"] == "Retain"
+}
+
+/// The field that a folder cannot honour.
+fn beyond_a_folder(spec: &Value) -> Option<&'static str> {
+    let field = ["selector", "dataSource", "dataSourceRef"].into_iter().find(|field| !spec[field].is_null());
+    field.or((spec["volumeMode"] == "Block").then_some("volumeMode: Block"))
+}
+
 pub fn for_claim(claim: &Value, volumes: &[Value], standing: &Standing) -> Step {
-    let (spec, own_name) = (&claim["spec"], own_volume_name(claim));
-    let (wanted, held) = (text(&spec["volumeName"]), volumes.iter().find(|volume| holds(volume, claim)));
+    let (spec, class) = (&claim["spec"], &claim["spec"]["storageClassName"]);
+    let wanted = text(&spec["volumeName"]);
+    let (wants_own, may_provision) = (wanted == own_volume_name(claim), wanted.is_empty() && class != "");
+    let may_take = |volume: &&Value| wanted.is_empty() || wanted == name(volume);
+    let held = volumes.iter().filter(may_take).find(|volume| holds(volume, claim));
+    let mut retained = volumes.iter().filter(|volume| is_retained_folder(volume) && names(volume, claim));
     if is_deleted(claim) {
         if standing.is_in_use || !has(&claim["metadata"]["finalizers"], &CLAIM_PROTECTION.into()) {
             return Step::Done;
         }
-        let is_kept = |volume: &Value| !is_own(volume) || volume["spec"]["persistentVolumeReclaimPolicy"] == "Retain";
+        // A claim that could only ever wait must not cost an earlier one's data.
+        let has_folder = held.map_or(wants_own || (may_provision && beyond_a_folder(spec).is_none()), is_own);
         let is_asked = !claim["metadata"]["annotations"][ERASE].is_null();
-        return Step::Release {
-            erase: is_asked && (wanted.is_empty() || wanted == own_name) && !held.is_some_and(is_kept),
-        };
+        return Step::Release { erase: is_asked && has_folder && retained.next().is_none() };
     }
-    let may_take = |volume: &&Value| wanted.is_empty() || wanted == name(volume);
-    if let Some(volume) = volumes.iter().filter(may_take).find(|volume| holds(volume, claim)) {
+    if let Some(volume) = held {
         let size = if is_own(volume) { &spec["resources"]["requests"] } else { &volume["spec"]["capacity"] };
         let status = json!({"phase": "Bound", "accessModes": volume["spec"]["accessModes"], "capacity": size});
         return if wanted.is_empty() { Step::Name(name(volume).into()) } else { status_step(claim, status) };
     }
-    if wanted == own_name {
-        return Step::Provision;
+    let retained = retained.filter(may_take).find(|volume| standing.has_data && !is_deleted(volume));
+    let take_folder = retained.map_or(Step::Provision, |volume| Step::Reserve(name(volume).into()));
+    if wants_own {
+        return take_folder;
     }
     if is_bound(claim) {
         return Step::Status(json!({"phase": "Lost"}));
     }
     // A volume that names this claim comes first, also if it served an earlier claim of the name.
-    let named_in = |volume: &&Value| {
-        ["namespace", "name"].iter().all(|part| volume["spec"]["claimRef"][part] == claim["metadata"][part])
-    };
-    let usable = || volumes.iter().filter(may_take).filter(|volume| !is_own(volume) && suits(volume, claim));
-    let class = &spec["storageClassName"];
-    let (may_provision, is_free) =
-        (wanted.is_empty() && class != "", |volume: &&Value| volume["spec"]["claimRef"].is_null());
-    let smallest = || {
-        usable()
-            .filter(is_free)
-            .filter(|volume| is_selected(volume, claim))
-            .min_by_key(|volume| size(&volume["spec"]["capacity"]))
-    };
-    if let Some(volume) =
-        usable().find(named_in).or_else(|| smallest().filter(|_| !(may_provision && standing.has_data)))
-    {
+    let by_hand = || volumes.iter().filter(may_take).filter(|volume| !is_own(volume) && !is_deleted(volume));
+    let usable = || by_hand().filter(|volume| suits(volume, claim));
+    let named_in = |volume: &&Value| names(volume, claim);
+    let returns = may_provision && standing.has_data;
+    if let Some(volume) = usable().find(named_in) {
         return Step::Reserve(name(volume).into());
+    }
+    // Any other volume would look as if the data had gone.
+    if let Some(volume) = by_hand().find(named_in).filter(|_| !returns).map(name) {
+        return Step::Wait(format!(
+            "PersistentVolume {volume} is kept for this claim, but is too small or has other modes. \
+             Make them agree, or delete the volume"
+        ));
+    }
+    let free = usable().filter(|volume| !returns && volume["spec"]["claimRef"].is_null() && is_selected(volume, claim));
+    if let Some(volume) = free.min_by_key(|volume| size(&volume["spec"]["capacity"])) {
+        return Step::Reserve(name(volume).into());
+    }
+    // A claim that was saved with `kubectl get` names the volume that its folder once had.
+    let is_saved = wanted.starts_with("pvc-") && standing.has_data && standing.has_waited;
+    if !wanted.is_empty() && (retained.is_some() || (is_saved && !volumes.iter().any(|volume| may_take(&volume)))) {
+        return take_folder;
     }
     if !may_provision {
         let which = if wanted.is_empty() { "of no storage class".into() } else { format!("called {wanted}") };
         return Step::Wait(format!("no free PersistentVolume {which} is large enough and has these access modes"));
     }
-    let beyond_a_folder = ["selector", "dataSource", "dataSourceRef"].into_iter().find(|field| !spec[field].is_null());
-    if let Some(field) = beyond_a_folder.or((spec["volumeMode"] == "Block").then_some("volumeMode: Block")) {
+    if let Some(field) = beyond_a_folder(spec) {
         return Step::Wait(format!("no PersistentVolume fits, and a local folder cannot honour spec.{field}"));
     }
     // Whoever has made volumes of a class by hand means the data to be there, and not on the card.
     let is_by_hand = volumes.iter().any(|volume| !is_own(volume) && volume["spec"]["storageClassName"] == *class);
     if class.is_null() || standing.has_data || (standing.has_waited && !is_by_hand) {
-        return Step::Provision;
+        return take_folder;
     }
     Step::Wait(format!("no free PersistentVolume of storage class {class} is large enough and has these access modes"))
 }
@@ -139,8 +162,7 @@ fn size(resources: &Value) -> i64 {
 
 fn suits(volume: &Value, claim: &Value) -> bool {
     let (has_spec, wants) = (&volume["spec"], &claim["spec"]);
-    !is_deleted(volume)
-        && size(&has_spec["capacity"]) >= size(&wants["resources"]["requests"])
+    size(&has_spec["capacity"]) >= size(&wants["resources"]["requests"])
         && has_spec["volumeMode"] == wants["volumeMode"]
         && wants["accessModes"].as_array().into_iter().flatten().all(|mode| has(&has_spec["accessModes"], mode))
 }
@@ -168,7 +190,8 @@ pub fn for_volume(volume: &Value, claims: &[Value], folder: &str) -> Step {
         return if is_protected { Step::Release { erase: false } } else { Step::Done };
     }
     let phase = match claim {
-        _ if is_spent && is_own(volume) => return Step::Delete,
+        // One that is retained stays, so that the policy also guards the data against the next claim of the name.
+        _ if is_stale || (is_spent && is_own(volume) && !is_retained_folder(volume)) => return Step::Delete,
         Some(_) => "Bound",
         None if text(&volume["spec"]["claimRef"]["uid"]).is_empty() => "Available",
         None => "Released",
@@ -200,11 +223,18 @@ mod tests {
 
     fn own() -> Value {
         let marks = json!({PROVISIONED_BY: PROVISIONER});
+        let held = json!({"namespace": "a", "name": "c", "uid": "u"});
         volume(
             "pvc-u",
             "2Gi",
-            &[("metadata annotations", marks), ("spec claimRef uid", "u".into()), ("spec local path", "/f".into())],
+            &[("metadata annotations", marks), ("spec claimRef", held), ("spec local path", "/f".into())],
         )
+    }
+
+    /// What an earlier claim of the name has left.
+    fn retained() -> Value {
+        let policy = ("spec persistentVolumeReclaimPolicy", "Retain".into());
+        with(own(), &[policy, ("metadata name", "pvc-earlier".into()), ("spec claimRef uid", "earlier".into())])
     }
 
     #[test]
@@ -214,6 +244,8 @@ mod tests {
         let earlier = [("spec claimRef", json!({"namespace": "a", "name": "c", "uid": "earlier"}))];
         let (fresh, waited) = (Standing::default(), Standing { has_waited: true, ..Standing::default() });
         let returning = Standing { has_data: true, ..Standing::default() };
+        let (saved, restored) =
+            (claim(&[("spec volumeName", "pvc-earlier".into())]), Standing { has_waited: true, ..returning });
         let (waits, reserves) = (|| None, |name: &str| Some(Step::Reserve(name.into())));
         for (why, claim, volumes, standing, want) in [
             ("no class", claim(&[]), &[][..], &fresh, Some(Step::Provision)),
@@ -226,6 +258,17 @@ mod tests {
                 &fresh,
                 reserves("old"),
             ),
+            (
+                "even if it has outgrown it",
+                claim(&[]),
+                &[sizes[2].clone(), volume("old", "1Gi", &earlier)],
+                &waited,
+                waits(),
+            ),
+            ("its retained folder", claim(&[]), &[retained()], &returning, reserves("pvc-earlier")),
+            ("saved, with that volume", saved.clone(), &[retained()], &returning, reserves("pvc-earlier")),
+            ("saved, with its folder", saved.clone(), &[], &restored, Some(Step::Provision)),
+            ("saved elsewhere", saved, &[], &waited, waits()),
             ("by name", claim(&[("spec volumeName", "large".into())]), &sizes, &fresh, reserves("large")),
             ("too small by name", claim(&[("spec volumeName", "small".into())]), &sizes, &waited, waits()),
             ("an empty class wants a volume", claim(&class("")), &[], &waited, waits()),
@@ -251,13 +294,18 @@ mod tests {
     fn only_a_clients_deletion_erases_and_only_once_no_pod_uses_it() {
         let deleted = claim(&[("metadata deletionTimestamp", "now".into()), ("spec volumeName", "pvc-u".into())]);
         let by_client = with(deleted.clone(), &[("metadata annotations", json!({ERASE: "true"}))]);
-        let retained = with(own(), &[("spec persistentVolumeReclaimPolicy", "Retain".into())]);
+        let kept = with(own(), &[("spec persistentVolumeReclaimPolicy", "Retain".into())]);
+        let unbound = with(by_client.clone(), &[("spec volumeName", Value::Null)]);
+        let waiting = with(unbound.clone(), &[("spec storageClassName", "".into())]);
         let elsewhere = with(by_client.clone(), &[("spec volumeName", "disk".into())]);
         for (claim, volume, is_in_use, want) in [
             (&by_client, own(), true, Step::Done),
             (&by_client, own(), false, Step::Release { erase: true }),
             (&deleted, own(), false, Step::Release { erase: false }),
-            (&by_client, retained, false, Step::Release { erase: false }),
+            (&by_client, kept, false, Step::Release { erase: false }),
+            (&unbound, volume("other", "1Gi", &[]), false, Step::Release { erase: true }),
+            (&unbound, retained(), false, Step::Release { erase: false }),
+            (&waiting, volume("other", "1Gi", &[]), false, Step::Release { erase: false }),
             (&elsewhere, volume("disk", "2Gi", &[]), false, Step::Release { erase: false }),
         ] {
             assert_eq!(for_claim(claim, &[volume], &Standing { is_in_use, ..Standing::default() }), want, "{claim}");
@@ -278,6 +326,7 @@ mod tests {
             (own(), &[claim(&[])], "/f", phase("Bound")),
             (own(), &[claim(&[])], "/moved", Step::Delete),
             (own(), &[], "/f", Step::Delete),
+            (retained(), &[], "/f", phase("Released")),
         ] {
             assert_eq!(for_volume(&volume, claims, folder), want, "{volume}");
         }

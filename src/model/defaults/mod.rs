@@ -12,7 +12,7 @@ pub(super) use pod::{APPARMOR_ANNOTATION, annotated_profile};
 pub(super) use service::is_external;
 
 /// The labels that tie a Job's pods to it, each with the field of the Job's metadata that it repeats.
-pub(super) const JOB_LABELS: [(&str, &str); 4] = [
+pub const JOB_LABELS: [(&str, &str); 4] = [
     ("controller-uid", "uid"),
     ("job-name", "name"),
     ("batch.kubernetes.io/controller-uid", "uid"),
