@@ -95,7 +95,9 @@ def test_kubectl_edits_last_until_the_manifest_changes(peer: Peer) -> None:
     node.start()
     peer.kubectl("wait", "pods", "--selector=app=web", "--for=condition=Ready", "--timeout=180s")
     assert pods(peer).keys() == before.keys()
-    assert peer.get("job/once")["status"] == done["status"]
+    # The counts of live pods are not stored.
+    for field in ("startTime", "completionTime", "succeeded", "conditions"):
+        assert peer.get("job/once")["status"][field] == done["status"][field], field
     assert peer.get("configmap/words")["data"]["WORD"] == "by hand"
     peer.kubectl("delete", "configmap/words", "--wait=false")
     wait_for("it to return", lambda: (peer.get("configmap/words") or {})["data"]["WORD"] == "one")
