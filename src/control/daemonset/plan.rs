@@ -143,6 +143,8 @@ impl<'a> Plan<'a> {
         post.live.retain(|&pod| {
             let is_surplus = std::mem::replace(&mut is_taken[usize::from(may_surge && set.is_current(pod))], true);
             self.delete.extend(is_surplus.then_some(pod));
+            // Creates go first, so until it has gone it counts against the surge.
+            post.is_vacating |= is_surplus;
             !is_surplus
         });
         if post.is_wanted && post.live.is_empty() && !post.is_vacating {
