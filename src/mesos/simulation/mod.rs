@@ -15,7 +15,7 @@ use super::executor::{self, Local};
 use super::scheduler::{self, Scheduler};
 use super::testing::{at, event, new_pod, settings};
 use super::wire::{self, items, read_id, text};
-use crate::model::Pod;
+use crate::model::{Phase, Pod};
 use crate::sys::clock::Uptime;
 
 const AGENTS: usize = 100;
@@ -173,7 +173,8 @@ impl World {
         if made.iter().all(|(uuid, _)| *uuid != status["uuid"]) {
             assert!(made.iter().all(|(_, ended)| !ended), "{task} has an update after its terminal one: {status}");
             let pod = &self.tasks[task].pod;
-            let still_runs = local.iter().any(|local| local.uid == *pod && !local.released);
+            // One that came to the node already deleted is pending for a moment, and never starts.
+            let still_runs = local.iter().any(|local| local.uid == *pod && local.status.phase == Phase::Running);
             assert!(!(is_terminal && !made.is_empty() && still_runs), "{task} ends while its pod runs: {status}");
             made.push((status["uuid"].clone(), is_terminal));
             self.count(text(&status["state"]));
