@@ -127,7 +127,8 @@ fn without_cgroups_the_agent_says_how_to_mount_them() {
 #[test]
 fn an_exit_empties_the_cgroup_even_in_the_machines_pid_namespace() {
     for node in [TestNode::started(), node_on_v2()] {
-        let script = "for n in 1 2 3; do (while :; do sleep 1000 & sleep 0.01; done) 2>/dev/null & done; sleep 0.2; printf last";
+        let script =
+            "for n in 1 2 3; do (while :; do sleep 1000 & sleep 0.01; done) 2>/dev/null & done; sleep 0.2; printf last";
         assert_eq!(node.run_pod("p", json!({"hostPID": true, "containers": [{"sh": script}]})), "last");
         assert_eq!(node.processes().len(), 2, "only the agent and the keeper");
     }

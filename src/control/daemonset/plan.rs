@@ -140,6 +140,12 @@ impl<'a> Plan<'a> {
     /// Gives the node a pod if it has none, and leaves it one, or during a surge one old and one new.
     fn tend(&mut self, set: &Set, post: &mut Post<'a>, may_surge: bool) {
         let mut is_taken = [false; 2];
+        // A surge that a newer template overtakes leaves two old pods, and the one that works must stay.
+        if let Some(working) =
+            post.live.iter().position(|pod| may_surge && !set.is_current(pod) && set.is_available(pod))
+        {
+            post.live[..=working].rotate_right(1);
+        }
         post.live.retain(|&pod| {
             let is_surplus = std::mem::replace(&mut is_taken[usize::from(may_surge && set.is_current(pod))], true);
             self.delete.extend(is_surplus.then_some(pod));
