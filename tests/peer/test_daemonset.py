@@ -83,8 +83,9 @@ def cluster(peer: Peer, nodes: int, matching: int) -> Iterator[Callable[[], Inst
         for instance in instances:
             instance.process.kill()
             instance.process.wait()
-        # kubectl would delete these one by one.
-        for path in [LEASE, f"/api/v1/namespaces/{peer.namespace}/pods", "/api/v1/nodes"]:
+        # kubectl would delete these one by one. The next test's controller must not find this DaemonSet.
+        own = f"v1/namespaces/{peer.namespace}"
+        for path in [LEASE, f"/apis/apps/{own}/daemonsets", f"/api/{own}/pods", "/api/v1/nodes"]:
             admin().request(path, "DELETE")
 
 
