@@ -80,6 +80,8 @@ class Session:
 def comparable(fields: Doc) -> Doc:
     if fields.get("kind") in ("Deployment", "ReplicaSet", "DaemonSet", "Job", "CronJob"):
         fields.pop("status", None)
+    # A standalone node is its own load balancer, and reports that in its own time.
+    fields.pop("loadBalancer", None)
     for item in fields.get("items") or []:
         item.pop("kind", None), item.pop("apiVersion", None)
     for name in ("clusterIP", "clusterIPs", "nodePort", "healthCheckNodePort"):
