@@ -24,8 +24,12 @@ pub struct Node {
     views: RefCell<BTreeMap<String, PodView>>,
     listeners: RefCell<Vec<Sender<()>>>,
     seen_all: Cell<bool>,
+    image_keepers: RefCell<Vec<ImageKeeper>>,
     pub(super) gate: super::services::Gate,
 }
+
+/// Gives the images that someone still wants, as pods spell them, or `None` while it cannot tell yet.
+pub type ImageKeeper = Box<dyn Fn() -> Option<Vec<String>>>;
 
 /// The services that a node is made of.
 pub struct Parts {
@@ -49,6 +53,7 @@ impl Node {
             views: RefCell::default(),
             listeners: RefCell::default(),
             seen_all: Cell::new(false),
+            image_keepers: RefCell::default(),
             gate: Default::default(),
         })
     }
@@ -116,6 +121,11 @@ impl Node {
     /// pod proves nothing.
     pub fn seen_all(&self) -> bool {
         self.seen_all.get()
+    }
+
+    /// Spares images from collection. `keeper` is asked only when the disk is short.
+    pub fn keep_images(&self, keeper: ImageKeeper) {
+        self.image_keepers.borrow_mut().push(keeper);
     }
 
     pub(super) fn set_seen_all(&self) {
