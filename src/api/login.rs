@@ -2,14 +2,14 @@
 //!
 //! Every method may block.
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use super::kubeconfig::User;
 use super::x509;
 use crate::net::tls::{self, Identity};
 use crate::sys::clock::{Timestamp, Uptime};
-use crate::sys::{Context, Error, Result, sha256_hex};
+use crate::sys::{Context, Error, Result, lock, sha256_hex};
 
 const TOKEN_REREAD: Duration = Duration::from_secs(60);
 const CERTIFICATE_REREAD: Duration = Duration::from_secs(300);
@@ -40,7 +40,7 @@ impl Login {
 
     /// Brings the certificate up to date, and gives the `Authorization` value.
     pub(super) fn prepare(&self) -> Result<Option<String>> {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         if Uptime::now() >= state.stale {
             match self.load(&mut state) {
                 Ok(lasts) => (state.loaded, state.stale) = (Uptime::now(), Uptime::now() + lasts.max(MIN_AGE)),
@@ -57,7 +57,7 @@ impl Login {
 
     /// The server has refused these credentials, so look for newer ones.
     pub(super) fn refused(&self) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         state.stale = state.stale.min(state.loaded + MIN_AGE);
     }
 
@@ -68,7 +68,7 @@ impl Login {
             return Ok(None);
         }
         let by_token = self.prepare()?.is_some();
-        Ok(self.lock().certificate.clone().filter(|_| !by_token))
+        Ok(lock(&self.state).certificate.clone().filter(|_| !by_token))
     }
 
     /// The text to keep for a renewed certificate. It names the kubeconfig's certificate that it descends from,
@@ -79,7 +79,7 @@ impl Login {
     }
 
     pub fn adopt(&self, renewal: Vec<u8>) {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         (state.renewed, state.stale) = (renewal, Uptime::default());
     }
 
@@ -118,10 +118,6 @@ impl Login {
     fn show(&self, chain_pem: &[u8], key_pem: &[u8]) -> Result<x509::Summary> {
         let shown = self.identity.set(chain_pem, key_pem).and_then(|()| tls::certificates(chain_pem));
         shown.and_then(|chain| x509::summary(chain.first().map_or(&[], |leaf| leaf))).context(|| "client certificate")
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use smol::Timer;
 
 use super::Failure;
+use crate::sys::clock::doubled;
 use crate::sys::{printable, random_u64};
 
 const FIRST_DELAY: Duration = Duration::from_millis(100);
@@ -26,7 +27,7 @@ impl Retry {
             log::warn!("{}", printable(&format!("cannot {to}, and will keep trying: {failure}")));
             self.reported.clone_from(&failure.message);
         }
-        let delay = FIRST_DELAY.saturating_mul(2u32.saturating_pow(self.failures)).min(MAX_DELAY);
+        let delay = doubled(FIRST_DELAY, self.failures, MAX_DELAY);
         self.failures = self.failures.saturating_add(1);
         jitter(delay, 500, 1000).saturating_add(failure.retry_after)
     }

@@ -8,6 +8,7 @@ use super::client::{Agent, note};
 use super::flags::Flags;
 use super::print;
 use super::table::{print_json, table};
+use crate::model::text;
 use crate::server::summary::age;
 use crate::sys::Result;
 use crate::sys::clock::Timestamp;
@@ -54,10 +55,6 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
     let mut rows = vec![["NAMESPACE", "LAST SEEN", "TYPE", "REASON", "OBJECT", "MESSAGE"].map(String::from)];
     rows.extend(events.iter().map(|event| row(event, now)));
     print(&table(&rows.iter().map(|row| row[first_column..].to_vec()).collect::<Vec<_>>()))
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 fn is_about(event: &Value, pod: &str) -> bool {

@@ -5,7 +5,7 @@ use std::io::{IsTerminal, Write};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::process::ExitCode;
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use super::flags::{Arg, Flags};
@@ -14,7 +14,7 @@ use super::{print, report};
 use crate::image::{Image, Images, Progress, Reference, RegistrySettings, Report, Stage, human_size};
 use crate::sys::clock::Uptime;
 use crate::sys::dirs::{Dirs, require_root};
-use crate::sys::{Context, Error, Result, printable};
+use crate::sys::{Context, Error, Result, lock, printable};
 
 const HELP: &str = "\
 Lists, pulls, imports or removes images, whether or not the node is running.
@@ -161,7 +161,7 @@ fn listing(images: &[Image]) -> String {
 fn progress() -> Report {
     let last = Mutex::new(None);
     Box::new(move |Progress { stage, layer, layers, done, total }| {
-        let (mut last, now) = (last.lock().unwrap_or_else(PoisonError::into_inner), Uptime::now());
+        let (mut last, now) = (lock(&last), Uptime::now());
         if last.is_some_and(|(step, at)| step == (stage, layer) && now.since(at) < REDRAW_INTERVAL) {
             return;
         }

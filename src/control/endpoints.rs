@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::{Context, Queue, key};
 use crate::api::{ENDPOINT_SLICES, Failure, PODS, Reply, SERVICES};
-use crate::model::{FromJson, Object, StringMap, ToJson, has_labels};
+use crate::model::{FromJson, Object, StringMap, ToJson, has_labels, items};
 use crate::sys::sha256_hex;
 
 const SERVICE_NAME: &str = "kubernetes.io/service-name";
@@ -77,10 +77,6 @@ async fn sync(Context { api, caches, .. }: &Context, key: String) -> Reply<()> {
 fn is_same(one: &Value, other: &Value) -> bool {
     ["endpoints", "ports"].iter().all(|list| items(&one[list]) == items(&other[list]))
         && ["labels", "ownerReferences"].iter().all(|part| one["metadata"][part] == other["metadata"][part])
-}
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
 }
 
 /// Empty if the Service's endpoints are not this controller's business.

@@ -8,7 +8,7 @@ use std::task::{Poll, Waker};
 use std::time::Duration;
 
 use crate::api::{Failure, Reply};
-use crate::sys::clock::Uptime;
+use crate::sys::clock::{Uptime, doubled};
 use crate::sys::printable;
 use crate::sys::task::Boxed;
 
@@ -16,11 +16,6 @@ const FIRST_DELAY: Duration = Duration::from_millis(5);
 const MAX_DELAY: Duration = Duration::from_secs(1000);
 /// A conflict, or an object that has gone, means a stale cache, and is news only if it lasts this many attempts.
 const ROUTINE_FAILURES: u32 = 10;
-
-/// `first`, doubled `times` times, up to `max`.
-pub fn doubled(first: Duration, times: u32, max: Duration) -> Duration {
-    first.saturating_mul(2u32.saturating_pow(times)).min(max)
-}
 
 #[derive(Clone, Default)]
 pub struct Queue(Rc<RefCell<State>>);

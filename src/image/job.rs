@@ -1,11 +1,11 @@
 //! One pull or import under way: its limits, its progress, and the means to cancel it from another thread.
 
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use async_channel::{Receiver, Sender};
 
-use crate::sys::{Error, Result};
+use crate::sys::{Error, Result, lock};
 
 /// Fixed in the product. Tests shrink them, and replace the passing of time.
 #[derive(Clone)]
@@ -68,7 +68,7 @@ impl Job {
 
     pub fn cancel(&self) {
         self.alive.0.close();
-        self.agents.lock().unwrap_or_else(PoisonError::into_inner).drain(..).for_each(ureq::Agent::shutdown);
+        lock(&self.agents).drain(..).for_each(ureq::Agent::shutdown);
     }
 
     pub fn check(&self) -> Result<()> {
@@ -77,7 +77,7 @@ impl Job {
 
     /// Makes cancelling abort this agent's requests.
     pub fn adopt(&self, agent: &ureq::Agent) -> Result<()> {
-        self.agents.lock().unwrap_or_else(PoisonError::into_inner).push(agent.clone());
+        lock(&self.agents).push(agent.clone());
         self.check()
     }
 
@@ -97,11 +97,11 @@ impl Job {
     }
 
     pub fn begin_layer(&self, layer: usize, layers: usize) {
-        *self.layer.lock().unwrap_or_else(PoisonError::into_inner) = (layer, layers);
+        *lock(&self.layer) = (layer, layers);
     }
 
     pub fn report(&self, stage: Stage, done: u64, total: u64) {
-        let (layer, layers) = *self.layer.lock().unwrap_or_else(PoisonError::into_inner);
+        let (layer, layers) = *lock(&self.layer);
         (self.report)(Progress { stage, layer, layers, done, total });
     }
 }

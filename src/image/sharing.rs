@@ -1,6 +1,6 @@
 //! Lets the pods that want one image share one pull, which lasts as long as any of them still waits.
 
-use std::sync::{Arc, Mutex, PoisonError, Weak};
+use std::sync::{Arc, Mutex, Weak};
 
 use smol::lock::OnceCell;
 
@@ -8,7 +8,7 @@ use super::credentials::Login;
 use super::job::Job;
 use super::record::Record;
 use super::{Inner, PullError, Reference};
-use crate::sys::{Result, pool};
+use crate::sys::{Result, lock, pool};
 
 #[derive(Default)]
 pub struct Pulls(Mutex<Vec<Weak<Pull>>>);
@@ -35,7 +35,7 @@ impl Drop for Pull {
 
 /// Each pull has a thread, so that checking one tag never queues behind another image's download.
 pub fn join(images: &Arc<Inner>, name: &Reference, logins: Vec<Login>) -> Result<Arc<Pull>> {
-    let mut pulls = images.pulls.0.lock().unwrap_or_else(PoisonError::into_inner);
+    let mut pulls = lock(&images.pulls.0);
     pulls.retain(|pull| pull.strong_count() > 0);
     let mut running = pulls.iter().filter_map(Weak::upgrade).filter(|pull| !pull.outcome.is_initialized());
     if let Some(pull) = running.find(|pull| pull.name == *name && pull.logins == logins) {

@@ -7,9 +7,8 @@ use serde_json::Value;
 
 use super::BINDING_HOST;
 use super::resources::Size;
-use super::wire::items;
 use crate::manifest::{self, MAX_BYTES};
-use crate::model::Pod;
+use crate::model::{Pod, items};
 use crate::sys::{Context, Error, Result, files, mount, printable};
 
 pub const FILE_NAME: &str = "k8s.mesosphere.io/staticPodFilename";

@@ -4,10 +4,9 @@ use serde_json::Value;
 
 use super::request::{Request, Verb};
 use super::resources::Size;
-use super::wire::{items, text};
 use crate::api::NODES;
 use crate::model::validate::names;
-use crate::model::{Object, Quantity, StringMap, ToJson};
+use crate::model::{Object, Quantity, StringMap, ToJson, items, text};
 use crate::sys::clock::Timestamp;
 
 const ATTRIBUTE: &str = "k8s.mesosphere.io/attribute-";

@@ -2,9 +2,9 @@
 
 use serde_json::Value;
 
-use super::wire::{items, read_integer, read_thousandths, text};
+use super::wire::{read_integer, read_thousandths};
 use crate::control::placement::{self, CPU, MEMORY};
-use crate::model::Pod;
+use crate::model::{Pod, items, text};
 
 pub const ANY_ROLE: &str = "*";
 const CPUS: &str = "cpus";

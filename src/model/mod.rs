@@ -11,6 +11,7 @@ pub mod defaults;
 pub mod fields;
 pub mod gaps;
 pub mod gates;
+mod json;
 mod label_selector;
 mod normal;
 mod object;
@@ -27,6 +28,7 @@ pub mod validate;
 mod volume;
 
 pub use container::*;
+pub use json::{items, text};
 pub use label_selector::LabelSelector;
 pub use normal::normalise;
 pub use object::*;

@@ -1,6 +1,6 @@
 //! TLS on rustls and ring: PEM, whom a client trusts, the certificate it shows, and errors in plain words.
 
-use std::sync::{Arc, Mutex, OnceLock, PoisonError};
+use std::sync::{Arc, Mutex, OnceLock};
 
 use rustls::client::danger::{HandshakeSignatureValid, ServerCertVerified, ServerCertVerifier};
 use rustls::client::{ResolvesClientCert, Resumption, verify_server_cert_signed_by_trust_anchor, verify_server_name};
@@ -13,7 +13,7 @@ use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStor
 use webpki_roots::TLS_SERVER_ROOTS;
 
 use crate::sys::clock::Timestamp;
-use crate::sys::{Error, Result, files};
+use crate::sys::{Error, Result, files, lock};
 
 pub type Certificate = CertificateDer<'static>;
 
@@ -57,7 +57,7 @@ impl Identity {
     /// Later requests use this certificate. Those under way, such as a watch, go on with the old one.
     pub fn set(&self, chain_pem: &[u8], key_pem: &[u8]) -> Result<()> {
         let key = certified_key(chain_pem, key_pem)?;
-        let mut held = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut held = lock(&self.0);
         if held.as_ref().is_none_or(|old| old.cert != key.cert) {
             *held = Some(key);
         }
@@ -65,7 +65,7 @@ impl Identity {
     }
 
     pub(super) fn current(&self) -> Option<Arc<CertifiedKey>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).clone()
+        lock(&self.0).clone()
     }
 }
 

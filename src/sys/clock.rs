@@ -182,6 +182,11 @@ impl<'de> Deserialize<'de> for Timestamp {
     }
 }
 
+/// `first`, doubled `times` times, up to `max`.
+pub fn doubled(first: Duration, times: u32, max: Duration) -> Duration {
+    first.saturating_mul(2u32.saturating_pow(times)).min(max)
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;

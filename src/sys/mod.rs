@@ -28,6 +28,7 @@ pub mod watches;
 
 pub use error::{Context, Error, Result};
 pub use hash::{hex, random_u64, sha256_hex};
+pub use pool::lock;
 pub use text::printable;
 
 pub const VERSION: &str = env!("CARGO_PKG_VERSION");

@@ -17,6 +17,11 @@ pub fn spawn_thread(name: &str, work: Box<dyn FnOnce() + Send>) -> Result<std::t
     builder.spawn(work).context(|| format!("cannot start the {name} thread"))
 }
 
+/// A panic aborts, so only a failed test can have poisoned the mutex.
+pub fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
 type Job = Box<dyn FnOnce() + Send>;
 
 /// Each caller waits for its own job, so the queue is never longer than the number of tasks.
@@ -44,7 +49,7 @@ impl Pool {
     }
 
     fn submit(&'static self, job: Job) -> Result<()> {
-        let mut state = self.lock();
+        let mut state = lock(&self.state);
         if state.threads < self.max_threads {
             match spawn_thread(self.name, Box::new(|| self.drain())) {
                 Ok(_) => state.threads += 1,
@@ -58,7 +63,7 @@ impl Pool {
 
     fn drain(&self) {
         loop {
-            let mut state = self.lock();
+            let mut state = lock(&self.state);
             let Some(job) = state.jobs.pop_front() else {
                 state.threads -= 1;
                 return;
@@ -66,10 +71,6 @@ impl Pool {
             drop(state);
             job();
         }
-    }
-
-    fn lock(&self) -> MutexGuard<'_, State> {
-        self.state.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 

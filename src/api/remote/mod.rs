@@ -8,7 +8,7 @@ mod decode;
 mod tests;
 
 use std::io::{BufRead, BufReader};
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError, Weak};
+use std::sync::{Arc, Mutex, MutexGuard, Weak};
 use std::time::Duration;
 
 use async_channel::{Receiver, Sender};
@@ -22,6 +22,7 @@ use super::login::Login;
 use super::{Address, Api, Failure, Page, Reply, Resource, Selector, Watch, jitter};
 use crate::model::Object;
 use crate::net::http::{self, Options};
+use crate::sys::lock;
 use crate::sys::pool::{self, Pool};
 use crate::sys::task::Boxed;
 
@@ -176,7 +177,7 @@ impl Shared {
     }
 
     fn agents(&self) -> MutexGuard<'_, Agents> {
-        self.agents.lock().unwrap_or_else(PoisonError::into_inner)
+        lock(&self.agents)
     }
 }
 

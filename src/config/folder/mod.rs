@@ -8,7 +8,7 @@ mod tests;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
+use std::sync::{Arc, Mutex};
 
 use smol::future::FutureExt;
 
@@ -19,13 +19,13 @@ use super::static_pod::{Item, REPEATED_KEY};
 use super::{Op, Source};
 use crate::api::events::Subject;
 use crate::model::Object;
-use crate::sys::Error;
 use crate::sys::clock::Uptime;
 use crate::sys::dirs::Dirs;
 use crate::sys::inotify::{Inotify, ReadFlags};
 use crate::sys::pool::Pool;
 use crate::sys::tick::next_tick;
 use crate::sys::watches::Watches;
+use crate::sys::{Error, lock};
 
 /// The most entries that a folder may have.
 const MAX_FILES: usize = 4096;
@@ -171,9 +171,4 @@ impl Reader {
         let subject = warning.subject.unwrap_or_else(|| Subject::node(&self.folder.node_name));
         self.source.shared.events.warning(&subject, warning.reason, warning.message);
     }
-}
-
-/// Never contended: the executor waits for each scan to end.
-fn lock(scanner: &Mutex<Scanner>) -> MutexGuard<'_, Scanner> {
-    scanner.lock().unwrap_or_else(PoisonError::into_inner)
 }

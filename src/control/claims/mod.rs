@@ -10,13 +10,13 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use plan::is_bound;
-use plan::{Standing, Step, text};
+use plan::{Standing, Step};
 use serde_json::{Value, json};
 
 use super::{Context, Queue};
 use crate::api::events::Subject;
 use crate::api::{Address, CLAIMS, Failure, PODS, Reply, Resource, Selector, VOLUMES, list_all};
-use crate::model::{Object, Pod, VolumeSource, gaps};
+use crate::model::{Object, Pod, VolumeSource, gaps, text};
 use crate::sys::clock::Uptime;
 use crate::sys::pool::Pool;
 use crate::sys::{Context as _, Result, files, mount};

@@ -4,7 +4,7 @@
 
 use serde_json::{Value, json};
 
-use crate::model::{FromJson, LabelSelector, Quantity, StringMap};
+use crate::model::{FromJson, LabelSelector, Quantity, StringMap, text};
 use crate::store::ERASE;
 
 pub const PROVISIONED_BY: &str = "pv.kubernetes.io/provisioned-by";
@@ -51,10 +51,6 @@ pub fn own_volume_name(claim: &Value) -> String {
 
 pub fn is_own(volume: &Value) -> bool {
     volume["metadata"]["annotations"][PROVISIONED_BY] == PROVISIONER
-}
-
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 fn name(object: &Value) -> &str {

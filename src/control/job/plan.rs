@@ -7,9 +7,8 @@ use std::time::Duration;
 
 use super::indexes::Indexes;
 use super::model::{Action, Attempt, Outcome, Spec, Status, Uncounted};
-use crate::control::queue::doubled;
 use crate::control::workload::{Condition, Conditions, Member, Timers, count, length, ranked, rising};
-use crate::sys::clock::Timestamp;
+use crate::sys::clock::{Timestamp, doubled};
 
 const FIRST_DELAY: Duration = Duration::from_secs(10);
 const MAX_DELAY: Duration = Duration::from_secs(600);

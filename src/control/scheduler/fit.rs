@@ -4,7 +4,9 @@ use serde_json::Value;
 
 use crate::control::claims::{is_bound, names_of};
 use crate::control::placement::{self, Amounts, Misfit};
-use crate::model::{FromJson, LabelSelector, NodeSelector, Object, Pod, ResourceList, StringMap, Taint, TaintEffect};
+use crate::model::{
+    FromJson, LabelSelector, NodeSelector, Object, Pod, ResourceList, StringMap, Taint, TaintEffect, items,
+};
 
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 
@@ -95,21 +97,24 @@ impl Site {
     /// With one node, two pods share a topology whenever the node has that label, and no spread is ever skewed.
     fn suits_neighbours(&self, pod: &Pod) -> Result<(), &'static str> {
         let spec = &pod.to_value()["spec"];
-        let mut spreads = items(&spec["topologySpreadConstraints"]);
+        let mut spreads = items(&spec["topologySpreadConstraints"]).iter();
         if spreads.any(|rule| rule["whenUnsatisfiable"] == "DoNotSchedule" && !self.has_topology(rule)) {
             return Err("node(s) didn't match pod topology spread constraints (missing required label)");
         }
         let is_met = |term: &Value| self.pods.iter().any(|other| self.selects(term, pod, other));
         // The first of a group that wants to be together has nobody to join.
-        if !items(&spec["affinity"]["podAffinity"][REQUIRED]).all(|term| is_met(term) || self.selects(term, pod, pod)) {
+        if !items(&spec["affinity"]["podAffinity"][REQUIRED])
+            .iter()
+            .all(|term| is_met(term) || self.selects(term, pod, pod))
+        {
             return Err("node(s) didn't match pod affinity rules");
         }
-        if items(&spec["affinity"]["podAntiAffinity"][REQUIRED]).any(is_met) {
+        if items(&spec["affinity"]["podAntiAffinity"][REQUIRED]).iter().any(is_met) {
             return Err("node(s) didn't match pod anti-affinity rules");
         }
         let repels = |other: &Pod| {
             let terms = &other.to_value()["spec"]["affinity"]["podAntiAffinity"][REQUIRED];
-            items(terms).any(|term| self.selects(term, other, pod))
+            items(terms).iter().any(|term| self.selects(term, other, pod))
         };
         if self.pods.iter().filter(|other| other.spec.affinity.is_some()).any(repels) {
             return Err("node(s) didn't satisfy existing pods anti-affinity rules");
@@ -131,11 +136,11 @@ impl Site {
             *namespace == owner.metadata.namespace
         } else {
             let mut homes = self.namespaces.iter().filter(|home| home.metadata.name == *namespace);
-            items(&term["namespaces"]).any(|name| name == namespace)
+            items(&term["namespaces"]).iter().any(|name| name == namespace)
                 || homes.any(|home| matches(by_label, &home.metadata.labels))
         };
         let keys_agree = |list: &str, same: bool| {
-            let own = items(&term[list]).filter_map(|key| owner.metadata.labels.get_key_value(key.as_str()?));
+            let own = items(&term[list]).iter().filter_map(|key| owner.metadata.labels.get_key_value(key.as_str()?));
             own.into_iter().all(|(key, value)| (other.metadata.labels.get(key) == Some(value)) == same)
         };
         in_scope
@@ -147,10 +152,6 @@ impl Site {
 }
 
 const CORDONED: &str = "node.kubernetes.io/unschedulable";
-
-fn items(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
 
 #[cfg(test)]
 mod tests {

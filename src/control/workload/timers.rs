@@ -7,8 +7,7 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::time::Duration;
 
-use crate::control::queue::doubled;
-use crate::sys::clock::{Timestamp, Uptime};
+use crate::sys::clock::{Timestamp, Uptime, doubled};
 
 /// 2020. A clock that shows less has not been set.
 const EARLIEST_BELIEVABLE: i64 = 1_577_836_800;

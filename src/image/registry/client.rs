@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 use std::io::{ErrorKind, Read};
-use std::sync::{Mutex, PoisonError};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use super::retry;
@@ -14,7 +14,7 @@ use crate::image::{Inner, PullError};
 use crate::net::http::{self, Options};
 use crate::net::tls::Identity;
 use crate::sys::clock::{Timestamp, Uptime};
-use crate::sys::{Error, Result, random_u64};
+use crate::sys::{Error, Result, lock, random_u64};
 
 const MAX_REDIRECTS: usize = 10;
 /// For a token or an error.
@@ -28,11 +28,11 @@ pub struct Quiet(Mutex<BTreeMap<String, Uptime>>);
 
 impl Quiet {
     fn keep(&self, server: String, until: Uptime) {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner).insert(server, until);
+        lock(&self.0).insert(server, until);
     }
 
     fn left(&self, server: &str, now: Uptime) -> Option<Duration> {
-        let mut servers = self.0.lock().unwrap_or_else(PoisonError::into_inner);
+        let mut servers = lock(&self.0);
         servers.retain(|_, until| *until > now);
         servers.get(server).map(|until| until.since(now))
     }

@@ -22,11 +22,11 @@ use updates::Updates;
 
 use super::registry::{Change, Event, Registry};
 use super::request::{Request, Verb};
-use super::wire::{self, items, read_bytes, read_id, read_integer};
+use super::wire::{self, read_bytes, read_id, read_integer};
 use super::{Agenda, EXECUTOR_SHUTDOWN, KAMIKAZE, TASK_LOST};
 use crate::api::Reply;
 use crate::config::Op;
-use crate::model::{Object, Phase, Pod, PodStatus};
+use crate::model::{Object, Phase, Pod, PodStatus, items};
 use crate::sys::clock::Uptime;
 
 /// So many ended tasks are remembered, so that a late message about one causes no second terminal update.

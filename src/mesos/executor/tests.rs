@@ -3,7 +3,7 @@ use serde_json::json;
 use super::*;
 use crate::mesos::resources::Size;
 use crate::mesos::testing::{at, bound_pod, data, environment, event, failed, parsed, resources, task_pod};
-use crate::mesos::wire::text;
+use crate::model::text;
 
 /// An executor with an agent that acknowledges every update at once.
 struct Bench {

@@ -4,9 +4,10 @@ use serde_json::Value;
 
 use crate::control::placement::{self, Amounts, CPU, MEMORY, Misfit};
 use crate::mesos::resources::{ANY_ROLE, Resources, Size};
-use crate::mesos::wire::{items, text};
 use crate::mesos::{EXECUTOR_ID, EXECUTOR_RESOURCES, PREFIX};
-use crate::model::{Container, FromJson, Object, Pod, Quantity, ResourceList, StringMap, Taint, TaintEffect};
+use crate::model::{
+    Container, FromJson, Object, Pod, Quantity, ResourceList, StringMap, Taint, TaintEffect, items, text,
+};
 use crate::sys::Result;
 
 const ROLES: &str = "k8s.mesosphere.io/roles";

@@ -1,7 +1,7 @@
 //! Keeps the framework's id in a ConfigMap, so that the next scheduler takes over this one's tasks.
 
 use crate::api::{Address, Api, CONFIG_MAPS, Failure, Reply, Retry};
-use crate::mesos::wire::text;
+use crate::model::text;
 use crate::sys::{Error, Result};
 
 const KEY: &str = "frameworkId";

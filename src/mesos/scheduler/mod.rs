@@ -31,9 +31,9 @@ pub use template::{Template, read_static_pods};
 use super::host::Host;
 use super::request::Request;
 use super::resources::{ANY_ROLE, Resources, Size};
-use super::wire::{self, Uuids, items, read_id, read_thousandths};
+use super::wire::{self, Uuids, read_id, read_thousandths};
 use super::{Agenda, KAMIKAZE, TASK_ID};
-use crate::model::{Object, ObjectMeta, Phase, Pod};
+use crate::model::{Object, ObjectMeta, Phase, Pod, items};
 use crate::sys::clock::Uptime;
 
 /// For how long the master keeps back what was declined or left over.

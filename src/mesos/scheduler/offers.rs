@@ -7,7 +7,8 @@ use serde_json::Value;
 use crate::mesos::Agenda;
 use crate::mesos::host::Host;
 use crate::mesos::resources::Resources;
-use crate::mesos::wire::{items, read_id};
+use crate::mesos::wire::read_id;
+use crate::model::items;
 use crate::sys::clock::Uptime;
 
 const TTL: Duration = Duration::from_secs(5);

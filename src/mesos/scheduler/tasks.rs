@@ -7,9 +7,9 @@ use serde_json::Value;
 use super::{Action, Scheduler, key};
 use crate::api::{Failure, PODS, Reply};
 use crate::mesos::request::Request;
-use crate::mesos::wire::{self, read_bytes, read_id, text};
+use crate::mesos::wire::{self, read_bytes, read_id};
 use crate::mesos::{AGENT_ID, Agenda, EXECUTOR_SHUTDOWN, TASK_ID, TASK_LOST};
-use crate::model::Object;
+use crate::model::{Object, text};
 use crate::sys::clock::Uptime;
 
 /// Mesos may lose a call, and an update that the master made. So a task is asked after once it has been silent for

@@ -13,8 +13,7 @@ use crate::mesos::host::Host;
 use crate::mesos::request::{Request, Verb};
 use crate::mesos::scheduler::Scheduler;
 use crate::mesos::testing::{failed, found, merged, parsed};
-use crate::mesos::wire::text;
-use crate::model::{Object, Phase, Pod, PodStatus, RestartPolicy};
+use crate::model::{Object, Phase, Pod, PodStatus, RestartPolicy, text};
 
 pub struct Running {
     pod: Arc<Pod>,

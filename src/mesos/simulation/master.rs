@@ -11,7 +11,8 @@ use super::{AGENTS, World};
 use crate::mesos::executor::{Executor, Limits};
 use crate::mesos::resources::{Resources, Size};
 use crate::mesos::testing::{data, environment, event, merged, scalar, settings};
-use crate::mesos::wire::{self, items, read_id, text};
+use crate::mesos::wire::{self, read_id};
+use crate::model::{items, text};
 use crate::sys::clock::Uptime;
 
 const SIZE: Size = Size { cpus: 1000, mem: 512_000 };

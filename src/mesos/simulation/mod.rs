@@ -14,8 +14,8 @@ use serde_json::{Value, json};
 use super::executor::{self, Local};
 use super::scheduler::{self, Scheduler};
 use super::testing::{at, event, new_pod, settings};
-use super::wire::{self, items, read_id, text};
-use crate::model::{Phase, Pod};
+use super::wire::{self, read_id};
+use crate::model::{Phase, Pod, items, text};
 use crate::sys::clock::Uptime;
 
 const AGENTS: usize = 100;

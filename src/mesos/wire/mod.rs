@@ -19,7 +19,7 @@ use base64::Engine;
 pub use client::{Endpoint, Session};
 use serde_json::Value;
 
-use crate::model::decode_base64;
+use crate::model::{decode_base64, text};
 use crate::sys::{Error, Result, hex};
 
 pub fn object_of(fields: &mut [(&str, Value)]) -> Value {
@@ -28,16 +28,6 @@ pub fn object_of(fields: &mut [(&str, Value)]) -> Value {
         map.insert((*key).to_owned(), value.take());
     }
     Value::Object(map)
-}
-
-/// Empty if the value is not text.
-pub fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-/// Mesos leaves out empty lists.
-pub fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
 }
 
 pub fn read_id(value: &Value) -> &str {

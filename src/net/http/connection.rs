@@ -4,7 +4,7 @@ use std::fmt;
 use std::io::{self, ErrorKind, Read, Write};
 use std::net::{Shutdown, SocketAddr, TcpStream, ToSocketAddrs};
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use rustix::io::Errno;
@@ -21,6 +21,7 @@ use super::Options;
 use super::proxy::{Server, bare};
 use crate::net::tls::{self, Identity, Trust};
 use crate::sys::clock::Uptime;
+use crate::sys::lock;
 
 const MAX_TUNNEL_REPLY: usize = 16 << 10;
 /// A peer that has vanished is noticed after this much silence and three probes. The kernel sends them.
@@ -205,12 +206,12 @@ impl Socket {
     }
 
     fn set_limit(&self, timeout: NextTimeout) {
-        *self.limit.lock().unwrap_or_else(PoisonError::into_inner) = Limit::starting_now(timeout);
+        *lock(&self.limit) = Limit::starting_now(timeout);
     }
 
     /// Runs a blocking call, telling it the time left.
     fn within_limit(&self, call: &mut dyn FnMut(Option<Duration>) -> io::Result<usize>) -> io::Result<usize> {
-        let limit = *self.limit.lock().unwrap_or_else(PoisonError::into_inner);
+        let limit = *lock(&self.limit);
         let timed_out = || Err(ureq::Error::Timeout(limit.reason).into_io());
         loop {
             let left = limit.at.map(|at| at.since(Uptime::now()));

@@ -11,7 +11,7 @@ use std::fs::File;
 use std::net::{IpAddr, Ipv4Addr};
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
-use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::sync::Mutex;
 
 use rustix::io::Errno;
 use rustix::thread::{LinkNameSpaceType, move_into_link_name_space};
@@ -23,7 +23,7 @@ use super::netlink::{Request, Socket};
 use super::{Cidr, conntrack, nftables};
 use crate::sys::dirs::Dirs;
 use crate::sys::pool::spawn_thread;
-use crate::sys::{Context, Error, Result, files};
+use crate::sys::{Context, Error, Result, files, lock};
 
 pub(super) const POD_LINK: &str = "eth0";
 
@@ -403,8 +403,4 @@ pub(super) fn set_sysctl(name: &str, on: bool) -> Result<()> {
         return Ok(());
     }
     std::fs::write(&path, value).cannot("write", &path)
-}
-
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }

@@ -16,7 +16,7 @@ use crate::api::{Change, Failure, NODES, Reply, Retry, Selector, jitter};
 use crate::model::Object;
 use crate::net::OtherNode;
 use crate::node::network::{Allocation, Wiring};
-use crate::sys::clock::Uptime;
+use crate::sys::clock::{Uptime, doubled};
 
 /// Kubernetes' own limit.
 const MAX_NODES: usize = 5000;
@@ -57,7 +57,7 @@ async fn persist(cluster: &Cluster, selector: &Selector) {
             );
             cluster.node.events().warning(&Subject::node(&cluster.name), "NoPodRoutes", message);
         }
-        let delay = FIRST_REFUSAL_DELAY.saturating_mul(2u32.saturating_pow(refusals)).min(MAX_REFUSAL_DELAY);
+        let delay = doubled(FIRST_REFUSAL_DELAY, refusals, MAX_REFUSAL_DELAY);
         refusals = refusals.saturating_add(1);
         Timer::after(jitter(delay, 800, 1000)).await;
     }

@@ -6,7 +6,7 @@ use super::state::{Role, members};
 use super::{Action, Activity, Exit, Launch, Lifecycle, Now, Obstacle, Run, SetUp};
 use crate::model::{Container, Pod, Waiting};
 use crate::node::devices;
-use crate::sys::clock::{Timestamp, Uptime};
+use crate::sys::clock::{Timestamp, Uptime, doubled};
 
 const FIRST_DELAY: Duration = Duration::from_secs(10);
 const MAX_DELAY: Duration = Duration::from_secs(300);
@@ -18,7 +18,7 @@ const MAX_SET_UP_DELAY: Duration = Duration::from_secs(60);
 
 /// The wait after `failures` failures in a row.
 fn back_off(first: Duration, max: Duration, failures: u32) -> Duration {
-    failures.checked_sub(1).map_or(Duration::ZERO, |n| first.saturating_mul(2u32.saturating_pow(n)).min(max))
+    failures.checked_sub(1).map_or(Duration::ZERO, |n| doubled(first, n, max))
 }
 
 pub fn pull_back_off(failures: u32) -> Duration {

@@ -12,7 +12,7 @@ mod tests;
 use std::cell::{Cell, RefCell};
 use std::net::{IpAddr, Ipv4Addr};
 use std::rc::Rc;
-use std::sync::{Arc, Mutex, PoisonError};
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 pub use gate::Gate;
@@ -29,10 +29,10 @@ use crate::api::{self, Address, Api, Failure, Feed, Resource, Selector, Update};
 use crate::model::DnsPolicy;
 use crate::net::services::{Plan, ServiceRules};
 use crate::net::{self, Cidr, TableLosses};
-use crate::sys::clock::Uptime;
+use crate::sys::clock::{Uptime, doubled};
 use crate::sys::pool::Pool;
 use crate::sys::task::spawn;
-use crate::sys::{Error, Result};
+use crate::sys::{Error, Result, lock};
 
 const API_SERVICE: &str = "default/kubernetes";
 /// How long a restarted standalone node keeps its old rules while its slices, which live in RAM, are made again.
@@ -142,7 +142,7 @@ impl Follower {
                 || retry.is_some_and(|at| at <= now)
             {
                 let settled = Box::pin(self.pass(&scene, is_known)).await;
-                let delay = FIRST_RETRY.saturating_mul(2u32.saturating_pow(failures)).min(LAST_RETRY);
+                let delay = doubled(FIRST_RETRY, failures, LAST_RETRY);
                 (failures, retry) = if settled { (0, None) } else { (failures.saturating_add(1), Some(now + delay)) };
                 last = Some((scene, is_known));
             }
@@ -277,7 +277,7 @@ impl Follower {
         let (rules, network) = (self.rules.clone(), self.node.parts.network.clone());
         let work = move || {
             let loopback = plan.as_ref().map(|plan| plan.loopback);
-            let applied = plan.map_or(Ok(()), |plan| rules.lock().unwrap_or_else(PoisonError::into_inner).apply(plan));
+            let applied = plan.map_or(Ok(()), |plan| lock(&rules).apply(plan));
             applied.and(if has_bridged { network.mend(loopback == Some(true)) } else { Ok(()) })
         };
         NETLINK.run(work).await?;

@@ -2,8 +2,9 @@
 
 use serde_json::Value;
 
-use super::{table, text, tree};
+use super::{table, tree};
 use crate::api::{Address, Failure, Reply};
+use crate::model::text;
 use crate::server::http::{Request, Response};
 use crate::store::Listing;
 use crate::sys::clock::Timestamp;

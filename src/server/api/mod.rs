@@ -153,15 +153,6 @@ fn number(request: &Request, name: &str) -> Reply<Option<i64>> {
     text.map(|text| text.parse().map_err(malformed)).transpose()
 }
 
-/// Empty for anything but text.
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn items(value: &Value) -> &[Value] {
-    value.as_array().map_or(&[], Vec::as_slice)
-}
-
 /// The store's JSON always parses.
 fn tree(json: &str) -> Value {
     serde_json::from_str(json).unwrap_or_default()

@@ -4,8 +4,9 @@ use std::time::Duration;
 
 use smol::future::or;
 
-use super::{items, text, tree};
+use super::tree;
 use crate::api::{Address, ENDPOINT_SLICES, Failure, Reply, SERVICES, Selector};
+use crate::model::{items, text};
 use crate::node::probe::{authority, connect};
 use crate::server::http::{Request, Response};
 use crate::server::wire::{Output, Wire};

@@ -4,10 +4,10 @@ use serde_json::{Map, Value};
 
 use super::form::Form;
 use super::route::Verb;
-use super::{invalid, items, line, number, read, text};
+use super::{invalid, line, number, read};
 use crate::api::{Address, Failure, Reply};
 use crate::manifest;
-use crate::model::protobuf;
+use crate::model::{items, protobuf, text};
 use crate::server::http::{Request, Response};
 use crate::store::{Options, PatchType, Store, Validation, Write};
 use crate::sys::printable;

@@ -8,7 +8,7 @@ use serde_json::json;
 
 use super::*;
 use crate::mesos::testing::{at, data, event, merged, new_pod, resources, settings};
-use crate::mesos::wire::text;
+use crate::model::text;
 
 struct Bench {
     scheduler: Scheduler,

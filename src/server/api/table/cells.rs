@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use serde_json::Value;
 
 use super::{listed, or};
-use crate::server::api::{items, text};
+use crate::model::{items, text};
 use crate::server::summary::age;
 use crate::sys::clock::Timestamp;
 

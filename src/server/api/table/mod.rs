@@ -4,8 +4,7 @@ mod cells;
 
 use serde_json::Value;
 
-use super::{items, text};
-use crate::model::{FromJson, LabelSelector, Pod};
+use crate::model::{FromJson, LabelSelector, Pod, items, text};
 use crate::server::summary::{age, progress};
 use crate::sys::clock::Timestamp;
 use Cell::{Age, Count, Each, Labels, Number, Progress, Selector, Text, With};
