@@ -38,6 +38,14 @@ fn replace(path: &Path, bytes: &[u8], sync: bool) -> Result<()> {
     written.cannot("write", path)
 }
 
+/// Removes a file if it is there, for good.
+pub fn remove_durable(path: &Path) -> Result<()> {
+    match fs::remove_file(path) {
+        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
+        removed => removed.cannot("remove", path).and_then(|()| sync_parent(path)),
+    }
+}
+
 /// Makes the creation, renaming or removal of `path` outlast a power cut.
 pub fn sync_parent(path: &Path) -> Result<()> {
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty()).unwrap_or(Path::new("."));

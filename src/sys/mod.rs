@@ -6,6 +6,7 @@ pub mod bell;
 pub mod bpf;
 pub mod clock;
 pub mod cpu;
+pub mod damage;
 pub mod dirs;
 mod error;
 pub mod files;

@@ -8,14 +8,14 @@ use smol::future::FutureExt;
 use smol::stream::StreamExt;
 
 use super::{Options, facts, folder, listen_for, lock, services};
-use crate::api::events::Recorder;
+use crate::api::events::{Recorder, Subject};
 use crate::config::apply::Applier;
 use crate::config::url::Url;
 use crate::config::{self, Config, Mode, Source};
 use crate::node::objects::Objects;
 use crate::node::{Facts, Home, Node, Supervisor};
 use crate::sys::task::{Task, spawn};
-use crate::sys::{Result, VERSION};
+use crate::sys::{Result, VERSION, damage};
 use crate::{net, server};
 
 /// A locked state folder, and a node that has not started yet.
@@ -66,6 +66,7 @@ impl Setup {
         let supervisor = Supervisor::open(node.clone(), false).await?;
         let (stop, stop_requests) = async_channel::bounded(1);
         let mut tasks = vec![server::local::serve(node.clone(), stop)?];
+        tasks.push(spawn(report_damage(node.clone())));
         let config = Config::new(Mode::Incremental, node.events().clone());
         let (folder, name) = (folder(&options, &node, applier), &node.facts().name);
         log::info!("coracle {VERSION} runs node {name} with the manifests in {}", folder.path.display());
@@ -106,6 +107,13 @@ impl Agent {
             Ok(Ending::Signalled)
         };
         signalled.or(halted).await
+    }
+}
+
+async fn report_damage(node: Rc<Node>) {
+    loop {
+        let notice = damage::notice().await;
+        node.events().warning(&Subject::node(&node.facts().name), "DamagedFile", notice);
     }
 }
 
