@@ -41,8 +41,8 @@ fn record(cluster: &Cluster, op: Op, objects: Vec<Object>) -> Vec<Arc<Pod>> {
         let (value, metadata) = (object.to_value(), &object.metadata);
         if op == Op::Remove {
             ledger.gone(metadata);
-        } else if ledger.seen(metadata, &value["status"], Uptime::now()) {
-            cluster.node.objects().note_new_pod();
+        } else {
+            ledger.seen(metadata, &value["status"], Uptime::now());
         }
         if metadata.annotations.contains_key(CONFIG_MIRROR) {
             continue;

@@ -7,7 +7,7 @@ mod tests;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::rc::Rc;
+use std::rc::{Rc, Weak};
 use std::time::Duration;
 
 use async_channel::{Receiver, Sender};
@@ -15,16 +15,15 @@ pub use data::Data;
 use serde_json::{Value, json};
 use services::Services;
 use smol::Timer;
+use smol::future::yield_now;
 use smol::lock::Mutex;
 
 use crate::api::{self, Address, Api, Failure, Reply, Resource};
 use crate::config::apply::mark_of;
 use crate::model::{Object, Pod, Service};
-use crate::sys::clock::{Uptime, timeout};
-use crate::sys::{Context, Error, Result, task};
+use crate::sys::clock::timeout;
+use crate::sys::{Context, Error, Result};
 
-/// Pods that ask for the same object this close together share one request.
-const SHARED_FOR: Duration = Duration::from_secs(2);
 const FOLDER_WAIT: Duration = Duration::from_secs(10);
 /// The node may hear of a pod before the server's authorizer does, which then refuses the pod's objects.
 const AUTHORIZER_WAITS_MS: [u64; 7] = [3, 7, 15, 40, 100, 300, 600];
@@ -46,15 +45,20 @@ struct Shared {
     /// Closed once the folder has been read. Until then, an object that is not in `folder` may yet exist.
     folder_unread: (Sender<()>, Receiver<()>),
     watchers: RefCell<Vec<Sender<()>>>,
-    answers: RefCell<BTreeMap<String, Rc<Mutex<Option<Answer>>>>>,
-    last_arrival: Cell<Uptime>,
+    answers: RefCell<BTreeMap<String, Weak<Slot>>>,
     services: Services,
 }
 
-struct Answer {
-    asked: Uptime,
-    data: Result<Option<Rc<Data>>>,
+/// A caller must see every write that came before its call, so it shares only a request that is sent after it.
+#[derive(Default)]
+struct Slot {
+    /// How many requests have been sent.
+    sent: Cell<u64>,
+    /// The latest answer, with the number of its request.
+    answer: Mutex<Option<(u64, Answer)>>,
 }
+
+type Answer = Result<Option<Rc<Data>>>;
 
 impl Objects {
     pub fn new(api: Option<Rc<dyn Api>>) -> Self {
@@ -74,7 +78,6 @@ impl Objects {
             folder_unread: async_channel::bounded(1),
             watchers: RefCell::default(),
             answers: RefCell::default(),
-            last_arrival: Cell::default(),
             services: Services::new(),
         }))
     }
@@ -106,11 +109,6 @@ impl Objects {
         receiver
     }
 
-    /// A new pod must see every write that came before it, so no earlier answer may be shared with it.
-    pub fn note_new_pod(&self) {
-        self.0.last_arrival.set(Uptime::now());
-    }
-
     /// `None` if there is no such ConfigMap.
     pub async fn config_map(&self, pod: &Pod, name: &str) -> Result<Option<Rc<Data>>> {
         self.data(pod, &api::CONFIG_MAPS, name).await
@@ -130,19 +128,21 @@ impl Objects {
                 return found.as_ref().map(Data::read).transpose().context(|| at.to_string());
             }
         };
-        let oldest = self.0.last_arrival.get();
         let slot = self.slot(at.to_string());
-        let mut slot = slot.lock().await;
-        if let Some(answer) = slot.as_ref().filter(|answer| answer.asked >= oldest) {
-            return answer.data.clone();
+        let too_early = slot.sent.get();
+        let mut answer = slot.answer.lock().await;
+        if let Some((_, data)) = answer.as_ref().filter(|(request, _)| *request > too_early) {
+            return data.clone();
         }
-        let asked = Uptime::now();
+        // Lets in the pods that were woken with this one.
+        yield_now().await;
+        slot.sent.set(slot.sent.get() + 1);
         let data = match ask(api, &at, None).await {
             Ok(object) => Data::read(&object).map(Some),
             Err(failure) if failure.code == Failure::NOT_FOUND => Ok(None),
             Err(failure) => Err(failure.into()),
         };
-        slot.insert(Answer { asked, data: data.context(|| format!("cannot fetch {at}")) }).data.clone()
+        answer.insert((slot.sent.get(), data.context(|| format!("cannot fetch {at}")))).1.clone()
     }
 
     /// A manifest that the store has not taken in yet, or cannot for want of room, comes before what it holds.
@@ -163,18 +163,13 @@ impl Objects {
         Ok(stored.filter(is_current).or_else(|| in_folder.cloned()))
     }
 
-    /// Where those who ask for one object meet. Every slot goes shortly after the first was made.
-    fn slot(&self, key: String) -> Rc<Mutex<Option<Answer>>> {
+    /// Where those who ask for one object meet. It goes with the last of them.
+    fn slot(&self, key: String) -> Rc<Slot> {
         let mut answers = self.0.answers.borrow_mut();
-        if answers.is_empty() {
-            let shared = self.0.clone();
-            task::spawn(async move {
-                Timer::after(SHARED_FOR).await;
-                shared.answers.take();
-            })
-            .detach();
-        }
-        answers.entry(key).or_default().clone()
+        answers.retain(|_, slot| slot.strong_count() > 0);
+        let slot = answers.get(&key).and_then(Weak::upgrade).unwrap_or_default();
+        answers.insert(key, Rc::downgrade(&slot));
+        slot
     }
 
     /// A token of the pod's service account that is valid only while the pod exists. An empty audience is

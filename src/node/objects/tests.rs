@@ -2,11 +2,11 @@
 
 use std::collections::VecDeque;
 
-use smol::future::{yield_now, zip};
+use smol::future::yield_now;
 
 use super::*;
 use crate::api::{Page, Selector, Watch};
-use crate::sys::task::{Boxed, block_on};
+use crate::sys::task::{Boxed, block_on, join_all};
 
 struct Scripted(RefCell<VecDeque<Reply<Value>>>);
 
@@ -78,13 +78,21 @@ fn static_pods_read_the_folder_and_others_the_api() {
 }
 
 #[test]
-fn an_answer_is_shared_but_never_with_a_pod_that_came_after_it() {
-    let objects = objects(&[Ok(config_map("old")), Ok(config_map("new"))]);
-    let old = Some("old".to_owned());
-    assert_eq!(block_on(zip(read(&objects, "api"), read(&objects, "api"))), (old.clone(), old));
-    std::thread::sleep(Duration::from_millis(1));
-    objects.note_new_pod();
-    assert_eq!(block_on(read(&objects, "api")).as_deref(), Some("new"));
+fn an_answer_is_shared_only_by_those_who_asked_before_it_was_sent_for() {
+    let objects = objects(&["first", "second", "third"].map(|text| Ok(config_map(text))));
+    let after = |turns: usize| -> Boxed<'_, String> {
+        let objects = &objects;
+        Box::pin(async move {
+            for _ in 0..turns {
+                yield_now().await;
+            }
+            read(objects, "api").await.unwrap()
+        })
+    };
+    // Fifty ask at once, and fifty more while that request is on its way.
+    let answers = block_on(join_all((0..100).map(|n| after(n / 50)).collect()));
+    assert_eq!(answers, [["first"; 50], ["second"; 50]].concat());
+    assert_eq!(block_on(after(0)), "third");
 }
 
 #[test]

@@ -99,16 +99,14 @@ impl Ledger {
         }
     }
 
-    /// Whether the pod is new.
-    pub fn seen(&mut self, metadata: &ObjectMeta, status: &Value, now: Uptime) -> bool {
+    pub fn seen(&mut self, metadata: &ObjectMeta, status: &Value, now: Uptime) {
         let slot = self.slots.entry(full_name(metadata)).or_default();
         let version = metadata.resource_version.parse().ok();
         // The watch lags behind the answers to our own writes.
         if version.is_some() && slot.served.as_ref().is_some_and(|served| served.version > version) {
-            return false;
+            return;
         }
         slot.served.take_if(|served| served.uid != metadata.uid);
-        let new = slot.served.is_none();
         let served = slot.served.get_or_insert_with(|| Served {
             at: PODS.named(&metadata.namespace, &metadata.name),
             uid: metadata.uid.clone(),
@@ -127,7 +125,6 @@ impl Ledger {
         }
         served.version = version;
         served.terminating_since = metadata.deletion_timestamp.map(|_| served.terminating_since.unwrap_or(now));
-        new
     }
 
     pub fn gone(&mut self, metadata: &ObjectMeta) {
