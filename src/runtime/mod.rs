@@ -15,7 +15,7 @@ mod spec;
 pub use cgroups::{Cgroups, Usage};
 pub use client::{Keeper, Session};
 pub use devices::regrant;
-pub use keeper::run_keeper;
+pub use keeper::{Origin, run_keeper};
 pub use launch::{probe_overlay, run_pause};
 pub use signals::signal_number;
 pub use spec::*;

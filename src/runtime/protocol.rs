@@ -3,7 +3,10 @@
 //! A connection carries one request and its replies, each a line of JSON. Any new field must be an `Option` that is
 //! `None` while unused: then a new agent can drive an old keeper, which refuses only what it would get wrong.
 
+use std::os::fd::OwnedFd;
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use miniserde::json::{self, Value};
 use miniserde::{Deserialize, Serialize};
@@ -11,11 +14,14 @@ use miniserde::{Deserialize, Serialize};
 use super::{Exit, Record, Stage};
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::dirs::Dirs;
+use crate::sys::root::fd_path;
 use crate::sys::{Error, Result};
 
 /// Raised only when an existing field changes its meaning.
 pub const VERSION: u32 = 1;
 pub const MAX_MESSAGE_BYTES: usize = 8 << 20;
+/// What any version says of a request that it does not have.
+pub const NOT_UNDERSTOOD: &str = "the agent and the keeper do not understand each other";
 const PAUSE_PREFIX: &str = "pause-";
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -32,6 +38,8 @@ pub enum Op {
     Shutdown,
     /// Never answered. When its connection closes, the keeper shuts down.
     Tether,
+    /// Comes with a binary. A keeper that runs another hangs up as it becomes this one, and is asked again.
+    Upgrade,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -180,7 +188,7 @@ pub fn encode(message: &dyn Serialize) -> Vec<u8> {
 
 pub fn decode<T: Deserialize>(bytes: &[u8]) -> Result<T> {
     let parsed = str::from_utf8(bytes).ok().and_then(|text| json::from_str(text).ok());
-    parsed.ok_or_else(|| outdated("the agent and the keeper do not understand each other".into()))
+    parsed.ok_or_else(|| outdated(NOT_UNDERSTOOD.into()))
 }
 
 /// Like `decode`, for orders: one that was followed in part might leave a container less confined than was asked.
@@ -213,6 +221,14 @@ fn unknown_field<'a>(sent: &'a Value, known: &Value) -> Option<&'a str> {
 
 pub fn outdated(cause: String) -> Error {
     Error::new(cause).remedy("Run `coracle stop` and start the node again, so that both are one version.")
+}
+
+/// Runs `binary` as the keeper.
+pub fn keeper_command(binary: &OwnedFd, dirs: &Dirs, cgroup_parent: &str) -> Command {
+    let mut command = Command::new(fd_path(binary));
+    command.arg0("coracle").args(["keeper", "--state-dir"]).arg(&dirs.state).args(["--cgroup-parent", cgroup_parent]);
+    command.env_clear();
+    command
 }
 
 /// A path as messages carry it.

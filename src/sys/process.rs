@@ -2,7 +2,7 @@
 
 use std::ffi::{CStr, CString};
 use std::io;
-use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+use std::os::fd::{AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::ptr::{null, null_mut};
 
 use rustix::thread::UnshareFlags;
@@ -118,6 +118,18 @@ fn close_all_but(keep: &[BorrowedFd]) {
         let Some(kept) = kept else { return };
         first = kept + 1;
     }
+}
+
+/// Takes a descriptor that the program before this one left open. Each can be taken once.
+pub fn inherit(fd: RawFd) -> Result<OwnedFd> {
+    // SAFETY: `fcntl` gets only integers. All that this program opens is close-on-exec, but for 0, 1 and 2 and for the
+    // copies that it makes to leave to a successor, long after this. So nothing owns this one, and now it is marked too.
+    unsafe {
+        if fd > 2 && libc::fcntl(fd, libc::F_GETFD) == 0 && libc::fcntl(fd, libc::F_SETFD, libc::FD_CLOEXEC) == 0 {
+            return Ok(OwnedFd::from_raw_fd(fd));
+        }
+    }
+    Err(Error::new(format!("descriptor {fd} was not inherited")))
 }
 
 /// Ends the process without running destructors or flushing buffers, which may be the parent's.

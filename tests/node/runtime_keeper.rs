@@ -17,7 +17,7 @@ use crate::harness::registry::{Mood, NAME, Registry};
 use crate::harness::{DEADLINE, Process, TestNode, container_status, eventually, wait_until};
 use crate::runtime::{assert_says, container};
 
-fn status_field(pid: u32, field: &str) -> String {
+pub fn status_field(pid: u32, field: &str) -> String {
     let status = fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
     status.lines().find_map(|line| line.strip_prefix(field)?.strip_prefix(":\t")).unwrap_or("").into()
 }
@@ -30,27 +30,27 @@ pub fn keeper(node: &TestNode) -> u32 {
     })
 }
 
-fn kill_keeper(node: &TestNode) {
+pub fn kill_keeper(node: &TestNode) {
     let pid = keeper(node);
     kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), Signal::KILL).unwrap();
     wait_until("the keeper to die", || !node.processes().contains(&pid));
 }
 
-fn id_of(node: &TestNode, pod: &str) -> String {
+pub fn id_of(node: &TestNode, pod: &str) -> String {
     let running =
         node.wait_for_pod(pod, "running", |pod| container_status(pod, "main")["state"]["running"].is_object());
     container_status(&running, "main")["containerID"].as_str().unwrap().rsplit('/').next().unwrap().into()
 }
 
-fn record_path(node: &TestNode, id: &str) -> PathBuf {
+pub fn record_path(node: &TestNode, id: &str) -> PathBuf {
     node.state_dir().join("run/keeper/containers").join(id).join("state")
 }
 
-fn record(node: &TestNode, id: &str) -> Value {
+pub fn record(node: &TestNode, id: &str) -> Value {
     node.inside(|| serde_json::from_slice(&fs::read(record_path(node, id)).unwrap()).unwrap())
 }
 
-fn connect(node: &TestNode) -> UnixStream {
+pub fn connect(node: &TestNode) -> UnixStream {
     let home = node.inside(|| File::open(node.state_dir().join("run/keeper")).unwrap());
     let socket = UnixStream::connect(format!("/proc/self/fd/{}/socket", home.as_raw_fd())).unwrap();
     socket.set_read_timeout(Some(DEADLINE)).unwrap();
@@ -58,7 +58,7 @@ fn connect(node: &TestNode) -> UnixStream {
 }
 
 /// Sends the keeper one request. Gives the first reply, and the descriptors that came with it.
-fn ask(node: &TestNode, request: &str) -> (UnixStream, Value, Vec<File>) {
+pub fn ask(node: &TestNode, request: &str) -> (UnixStream, Value, Vec<File>) {
     let mut socket = connect(node);
     socket.write_all(format!("{request}\n").as_bytes()).unwrap();
     let (mut buffer, mut space) = ([0; 4096], [MaybeUninit::uninit(); 128]);
@@ -72,16 +72,16 @@ fn ask(node: &TestNode, request: &str) -> (UnixStream, Value, Vec<File>) {
     (socket, serde_json::from_slice(&buffer[..length]).unwrap(), passed.into_iter().map(File::from).collect())
 }
 
-fn session(op: &str, id: &str, args: &[&str], stdin: bool, tty: bool) -> String {
+pub fn session(op: &str, id: &str, args: &[&str], stdin: bool, tty: bool) -> String {
     json!({"version": 1, "op": op, "id": id, "session": {"args": args, "stdin": stdin, "tty": tty}}).to_string()
 }
 
-fn last_reply(socket: UnixStream) -> Value {
+pub fn last_reply(socket: UnixStream) -> Value {
     serde_json::from_str(&BufReader::new(socket).lines().next().unwrap().unwrap()).unwrap()
 }
 
 /// Counts until `/ctl/stop` appears, then exits with 42. It prints `held` and waits while there is a `/ctl/hold`.
-fn add_counter(node: &TestNode, name: &str) {
+pub fn add_counter(node: &TestNode, name: &str) {
     let script = "n=0; until [ -e /ctl/stop ]; do n=$((n+1)); echo $n; echo $n >/ctl/new; mv /ctl/new /ctl/count; sleep 0.01; \
         [ -e /ctl/hold ] && echo held; while [ -e /ctl/hold ]; do sleep 0.01; done; done; exit 42";
     let main = json!({"sh": script, "volumeMounts": [{"name": "ctl", "mountPath": "/ctl"}]});
@@ -93,12 +93,12 @@ fn count(node: &TestNode) -> usize {
     fs::read_to_string(node.files().join("count")).map_or(0, |text| text.trim().parse().unwrap())
 }
 
-fn let_it_count(node: &TestNode) {
+pub fn let_it_count(node: &TestNode) {
     let from = count(node);
     wait_until("the count to rise", || count(node) > from + 5);
 }
 
-fn assert_counted_to_the_end(node: &TestNode, name: &str) -> Value {
+pub fn assert_counted_to_the_end(node: &TestNode, name: &str) -> Value {
     let pod = node.wait_for_phase(name, "Failed");
     let want: String = (1..=count(node)).map(|number| format!("{number}\n")).collect();
     assert_eq!(node.logs(name, "main").success().replacen("held\n", "", 1), want);

@@ -63,6 +63,7 @@ impl Setup {
     pub async fn start(self, objects: Objects, applier: Option<Applier>) -> Result<Agent> {
         let Self { options, home, facts, events, url, signals } = self;
         let node = home.start(services(&options)?, objects, events, facts).await?;
+        node.keeper().upgrade().await;
         let supervisor = Supervisor::open(node.clone(), false).await?;
         let (stop, stop_requests) = async_channel::bounded(1);
         let mut tasks = vec![server::local::serve(node.clone(), stop)?];

@@ -125,8 +125,12 @@ impl PodTask {
         self.jobs.start(Job::Errand, async move {
             let runtime::Exit { code, oom_killed, finished_at, finished } = wait(&aim.keeper, &aim.id).await;
             let (Aim { pod, id, .. }, ledger) = (aim, shared.ledger.clone());
-            let dir = shared.context().container_dir(&id);
+            let (dir, cgroups) = (shared.context().container_dir(&id), shared.node().cgroups().clone());
             let message = DISK.run(move || {
+                if code.is_none() {
+                    // If its record was lost with a keeper, it is still running, and would be beside its successor.
+                    cgroups.remove(&prepare::container_cgroup(&pod, &id))?;
+                }
                 let read = |found: &Container| {
                     prepare::termination_message(&pod, found, &dir, code != Some(0), &ledger.log(&found.name, attempt))
                 };

@@ -23,12 +23,13 @@ use crate::sys::clock::Uptime;
 use crate::sys::dirs::Dirs;
 use crate::sys::pool::DISK;
 use crate::sys::task::Boxed;
-use crate::sys::{Context, Error, Result, mount, socket};
+use crate::sys::{Context, Error, Result, mount, printable, socket};
 pub use session::Session;
 use session::{Connection, lost};
 
 /// The pauses between tries, when keepers die as soon as they are asked, or an old one is slow to let go.
-const RETRY_MILLIS: [u64; 7] = [0, 5, 20, 100, 500, 2000, 5000];
+const RETRY_MILLIS: [u64; 7] = [0, 5, 20, 100, 500, 2000, LONGEST_PAUSE];
+const LONGEST_PAUSE: u64 = 5000;
 
 #[derive(Clone)]
 pub struct Keeper(Rc<Shared>);
@@ -37,16 +38,40 @@ struct Shared {
     dirs: Dirs,
     cgroup_parent: String,
     spawning: Mutex<()>,
+    /// This process has started a keeper.
+    spawned: Cell<bool>,
     shut_down: Cell<bool>,
 }
 
 impl Keeper {
     pub async fn connect(dirs: &Dirs, cgroups: &Cgroups) -> Result<Self> {
         let (dirs, cgroup_parent) = (dirs.clone(), cgroups.parent().into());
-        let keeper =
-            Self(Rc::new(Shared { dirs, cgroup_parent, spawning: Mutex::new(()), shut_down: Cell::new(false) }));
+        let (spawning, spawned, shut_down) = Default::default();
+        let keeper = Self(Rc::new(Shared { dirs, cgroup_parent, spawning, spawned, shut_down }));
         keeper.dial().await?;
         Ok(keeper)
+    }
+
+    /// Has the keeper run this binary, if it does not. That ends exec and attach sessions, so it comes before any. After
+    /// a failure the keeper serves on as it was.
+    pub async fn upgrade(&self) {
+        if self.0.spawned.get() {
+            return;
+        }
+        let upgraded = async {
+            let dirs = self.0.dirs.clone();
+            let binary = {
+                let _alone = self.0.spawning.lock().await;
+                DISK.run(move || spawn::protected_binary(&dirs)).await?
+            };
+            self.insist(Request::new(Op::Upgrade, ""), Some(binary.into())).await?.checked()
+        };
+        if let Err(error) = upgraded.await {
+            let cause = error.to_string();
+            let cause =
+                if cause.starts_with(protocol::NOT_UNDERSTOOD) { "it is too old to change in place" } else { &cause };
+            log::warn!("the keeper stays at its version until `coracle stop` or a reboot: {}", printable(cause));
+        }
     }
 
     /// Every container that has been started and not forgotten. A launch that an earlier agent asked for is either
@@ -169,12 +194,20 @@ impl Keeper {
         self.insist(request, None).await?.checked()
     }
 
-    /// Repeats the request to the next keeper if this one dies.
+    /// Repeats the request to the next keeper if this one dies. A launch that a keeper may have heard is never given up,
+    /// since the container may be running, and the caller would start another.
     fn insist(&self, request: Request, file: Option<File>) -> Boxed<'_, Result<Reply>> {
         Box::pin(async move {
-            let mut pauses = RETRY_MILLIS.iter();
+            let (mut pauses, mut in_doubt) = (RETRY_MILLIS.iter(), false);
             loop {
-                let mut connection = self.dial().await?;
+                let mut connection = match self.dial().await {
+                    Err(error) if in_doubt && !self.0.shut_down.get() => {
+                        log::warn!("container {} may or may not have started: {error}", request.id);
+                        smol::Timer::after(Duration::from_millis(LONGEST_PAUSE)).await;
+                        continue;
+                    }
+                    connection => connection?,
+                };
                 let asked = Uptime::now();
                 if let Some(reply) = connection.ask(&request, file.as_ref().map(AsFd::as_fd)).await {
                     return reply;
@@ -182,7 +215,9 @@ impl Keeper {
                 if Uptime::now().since(asked) > Duration::from_secs(1) {
                     pauses = RETRY_MILLIS.iter();
                 }
-                smol::Timer::after(Duration::from_millis(*pauses.next().ok_or_else(lost)?)).await;
+                in_doubt = request.op == Op::Start;
+                let pause = pauses.next().copied().or(in_doubt.then_some(LONGEST_PAUSE)).ok_or_else(lost)?;
+                smol::Timer::after(Duration::from_millis(pause)).await;
             }
         })
     }
@@ -200,6 +235,7 @@ impl Keeper {
                 }
                 let (dirs, parent) = (self.0.dirs.clone(), self.0.cgroup_parent.clone());
                 DISK.run(move || spawn::keeper(&dirs, &parent)).await.context(|| "cannot start the keeper")?;
+                self.0.spawned.set(true);
                 if let Some(connection) = self.try_dial()? {
                     return Ok(connection);
                 }

@@ -5,14 +5,13 @@
 use std::fs::{self, File};
 use std::os::fd::{AsFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::os::unix::process::CommandExt;
 use std::path::Path;
-use std::process::{Command, Stdio};
+use std::process::Stdio;
 
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
-use crate::runtime::protocol::Home;
+use crate::runtime::protocol::{Home, keeper_command};
 use crate::sys::dirs::Dirs;
 use crate::sys::root::fd_path;
 use crate::sys::{Context, Error, Result, files, mount};
@@ -21,17 +20,20 @@ const RUNNING: &str = "/proc/self/exe";
 
 /// Blocks until the new keeper serves, or has found another.
 pub fn keeper(dirs: &Dirs, cgroup_parent: &str) -> Result<()> {
-    let home = Home::of(dirs);
-    files::create_dir(&home.containers())?;
-    let binary = read_only_view(&home.binary()).or_else(|_| sealed_copy()).context(|| "cannot protect the binary")?;
-    let mut command = Command::new(fd_path(&binary));
-    command.arg0("coracle").args(["keeper", "--state-dir"]).arg(&dirs.state).args(["--cgroup-parent", cgroup_parent]);
-    let ended = command.env_clear().stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).output()?;
+    let binary = protected_binary(dirs)?;
+    let mut command = keeper_command(&binary, dirs, cgroup_parent);
+    let ended = command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped()).output()?;
     match String::from_utf8_lossy(&ended.stderr).trim() {
         "" if ended.status.success() => Ok(()),
         "" => Err(Error::new(ended.status.to_string())),
         complaint => Err(Error::new(complaint.trim_start_matches("coracle: "))),
     }
+}
+
+pub fn protected_binary(dirs: &Dirs) -> Result<OwnedFd> {
+    let home = Home::of(dirs);
+    files::create_dir(&home.containers())?;
+    read_only_view(&home.binary()).or_else(|_| sealed_copy()).context(|| "cannot protect the binary")
 }
 
 /// The file through a read-only mount that is no longer attached, and so can never be made writable or be copied.

@@ -4,6 +4,7 @@ use std::os::fd::{AsFd, OwnedFd};
 
 use super::container::{Container, Phase};
 use super::exec::Exec;
+use super::handover;
 use super::host::{Host, PidNamespace};
 use super::link::{Link, Tap};
 use crate::runtime::StartFailure;
@@ -34,6 +35,8 @@ pub enum Awaits {
         ended: Option<Option<i32>>,
     },
     Shutdown,
+    /// This binary is to take over.
+    Successor(OwnedFd),
     /// No container may outlast it.
     OwnEnd,
     /// It has its answer, and will hang up.
@@ -105,6 +108,10 @@ impl Client {
             }
             Op::Shutdown => Awaits::Shutdown,
             Op::Tether => Awaits::OwnEnd,
+            Op::Upgrade => match file.ok_or_else(incomplete)? {
+                binary if handover::is_running(&binary)? => return Ok(Some(Reply::default())),
+                binary => Awaits::Successor(binary),
+            },
         };
         Ok(None)
     }

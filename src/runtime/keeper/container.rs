@@ -5,6 +5,7 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::process::{Pid, PidfdFlags, pidfd_open};
 
+use super::handover::{Bequest, Handed};
 use super::host::{Host, Order, PidNamespace};
 use super::output::Output;
 use super::poller::{Watched, names};
@@ -77,7 +78,7 @@ impl Container {
         Ok(())
     }
 
-    /// Takes over from an earlier keeper, or from this process before it was re-executed.
+    /// Picks up what a keeper that died has left.
     pub fn adopt(host: &Host, id: &str) -> Result<Option<Self>> {
         let dir = host.dir(id);
         let Some(stored) = files::read(&dir.join(STATE), MAX_STATE_BYTES)? else { return Ok(None) };
@@ -94,6 +95,34 @@ impl Container {
             None => container.ended(host, None),
         }
         Ok(Some(container))
+    }
+
+    pub fn hand_over(&self, bequest: &mut Bequest) -> Result<Handed> {
+        let [stdin, stdout, stderr] = self.output.descriptors();
+        Ok(Handed {
+            state: self.state.clone(),
+            forgotten: self.forgotten || self.failure.is_some(),
+            pid: self.pid,
+            process: bequest.add_any(self.process.as_ref().map(AsFd::as_fd))?,
+            report: bequest.add_any(self.report.as_ref().map(AsFd::as_fd))?,
+            stdin: bequest.add_any(stdin)?,
+            stdout: bequest.add_any(stdout)?,
+            stderr: bequest.add_any(stderr)?,
+        })
+    }
+
+    pub fn take_over(host: &Host, handed: Handed) -> Result<Self> {
+        let watch = |fd: Option<RawFd>| fd.map(|fd| host.poller.reading(process::inherit(fd)?)).transpose();
+        let phase = if handed.report.is_some() { Phase::Launching } else { Phase::Running };
+        let mut container = Self::new(handed.state, phase);
+        (container.forgotten, container.pid) = (handed.forgotten, handed.pid);
+        (container.process, container.report) = (watch(handed.process)?, watch(handed.report)?);
+        let stdin = handed.stdin.map(process::inherit).transpose()?;
+        container.output.take_over(stdin, [watch(handed.stdout)?, watch(handed.stderr)?]);
+        if container.process.is_none() {
+            container.begin_emptying();
+        }
+        Ok(container)
     }
 
     fn find_process(&self, host: &Host) -> Option<(i32, OwnedFd)> {

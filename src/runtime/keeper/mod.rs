@@ -7,13 +7,14 @@
 mod clients;
 mod container;
 mod exec;
+mod handover;
 mod host;
 mod link;
 mod output;
 mod poller;
 mod start;
 
-use std::os::fd::{AsFd, RawFd};
+use std::os::fd::{AsFd, OwnedFd, RawFd};
 
 use rustix::net::{SocketFlags, accept_with};
 use rustix::process::WaitOptions;
@@ -26,10 +27,11 @@ use container::{Container, Phase};
 use host::Host;
 use link::Link;
 use poller::Watched;
-pub use start::run_keeper;
+pub use start::{Origin, run_keeper};
 
 struct Keeper {
     host: Host,
+    lock: OwnedFd,
     /// Edge-triggered, so that running out of descriptors does not make the keeper spin.
     listener: Watched,
     child_signals: Watched,
@@ -50,6 +52,7 @@ impl Keeper {
                 if self.closing && self.containers.is_empty() {
                     return Ok(());
                 }
+                self.upgrade_if_asked();
                 let of_clients = self.clients.iter().filter_map(Client::deadline);
                 deadline = self.containers.iter().filter_map(Container::deadline).chain(of_clients).min();
             }
@@ -115,6 +118,20 @@ impl Keeper {
                     client.answer(started.map(|()| Reply { code, ..Reply::default() }));
                 }
             }
+        }
+    }
+
+    /// An agent that has tethered the keeper has died by the time another asks, so its end is awaited instead.
+    fn upgrade_if_asked(&mut self) {
+        if self.closing || self.clients.iter().any(|client| matches!(client.awaits, Awaits::OwnEnd)) {
+            return;
+        }
+        while let Some(at) = self.clients.iter().position(|client| matches!(client.awaits, Awaits::Successor(_))) {
+            let mut client = self.clients.remove(at);
+            let Awaits::Successor(binary) = &client.awaits else { continue };
+            let refusal = self.hand_over(binary);
+            client.answer(refusal.map(|()| Reply::default()));
+            self.clients.push(client);
         }
     }
 

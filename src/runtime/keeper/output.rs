@@ -3,7 +3,7 @@
 //! A container holds its FIFOs open for reading as well as writing. So if the keeper dies, it gets neither SIGPIPE
 //! nor an end of input, and what it writes waits in the FIFO for the next keeper.
 
-use std::os::fd::{AsFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 
 use rustix::event::epoll::EventFlags;
@@ -90,6 +90,21 @@ impl Output {
     /// The writing end of standard input, or the terminal. With `last`, the keeper keeps no copy.
     pub fn input(&mut self, last: bool) -> Result<Option<OwnedFd>> {
         if last { Ok(self.stdin.take()) } else { Ok(self.stdin.as_ref().map(OwnedFd::try_clone).transpose()?) }
+    }
+
+    /// Standard input, output and error.
+    pub fn descriptors(&self) -> [Option<BorrowedFd<'_>>; 3] {
+        let [stdout, stderr] = self.streams.each_ref().map(|stream| stream.as_ref().map(AsFd::as_fd));
+        [self.stdin.as_ref().map(AsFd::as_fd), stdout, stderr]
+    }
+
+    pub fn take_over(&mut self, stdin: Option<OwnedFd>, streams: [Option<Watched>; 2]) {
+        (self.stdin, self.streams) = (stdin, streams);
+    }
+
+    /// As parts, which readers join to what follows.
+    pub fn write_unfinished_lines(&mut self) {
+        (0..OUTPUTS.len()).for_each(|stream| self.log.finish(stream, Timestamp::now()));
     }
 
     pub fn stream_of(&self, fd: RawFd) -> Option<usize> {

@@ -1,7 +1,7 @@
 //! How a process becomes the keeper.
 
 use std::fs::File;
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, RawFd};
 use std::path::Path;
 
 use rustix::event::epoll::EventFlags;
@@ -10,9 +10,9 @@ use rustix::io::Errno;
 use rustix::process::{self as os, DumpableBehavior, Resource, Rlimit};
 use rustix::thread::move_into_link_name_space;
 
-use super::Keeper;
 use super::container::Container;
 use super::host::Host;
+use super::{Keeper, handover};
 use crate::runtime::Cgroups;
 use crate::runtime::protocol::Home;
 use crate::sys::dirs::Dirs;
@@ -22,45 +22,80 @@ use crate::sys::{Context, Error, Result, files, mount, socket};
 /// What containers inherit, where the machine allows as many.
 const OPEN_FILES: u64 = 1 << 20;
 
+#[derive(Clone, Copy)]
+pub enum Origin {
+    /// An agent has found no keeper.
+    Agent,
+    /// This process was the keeper under another binary, and has left its hand-over at this descriptor.
+    Upgrade(RawFd),
+    /// The keeper wants to know whether this binary could take over.
+    Rehearsal(RawFd),
+}
+
 /// Whoever starts the keeper reads its standard error, which closes without a word once it is serving, or has found
 /// that another keeper is. `clear_up` runs once the containers of a tethered agent that died have been killed.
-pub fn run_keeper(dirs: Dirs, cgroup_parent: &str, clear_up: &dyn Fn()) -> Result<()> {
+pub fn run_keeper(dirs: Dirs, cgroup_parent: &str, origin: Origin, clear_up: &dyn Fn()) -> Result<()> {
     let thread = SingleThread::check()?;
-    thread.detach()?;
     let home = Home::of(&dirs);
-    let lock = File::create(home.lock()).cannot("create", &home.lock())?;
-    match flock(&lock, FlockOperation::NonBlockingLockExclusive) {
-        Err(Errno::WOULDBLOCK) => return Ok(()),
-        locked => locked.cannot("lock", &home.lock())?,
-    }
-    refuse_chroot()?;
-    set_up_process().context(|| "cannot set up the keeper's process")?;
-    let cgroups = Cgroups::open(cgroup_parent, &dirs.id)?;
-    cgroups.join_as_keeper()?;
-    files::create_dir(&home.stage())?;
-    let host = Host::new(dirs, cgroups, thread)?;
-    let child_signals = host.poller.reading(process::child_signals()?)?;
-    let mut containers = Vec::new();
-    for id in files::list(&home.containers())? {
-        match Container::adopt(&host, &id.to_string_lossy()).context(|| format!("cannot adopt container {id:?}"))? {
-            Some(container) => containers.push(container),
-            None => mount::remove_tree(&home.containers().join(id))?,
+    let (host, (lock, listener, containers)) = match origin {
+        Origin::Agent => {
+            thread.detach()?;
+            let lock = File::create(home.lock()).cannot("create", &home.lock())?;
+            match flock(&lock, FlockOperation::NonBlockingLockExclusive) {
+                Err(Errno::WOULDBLOCK) => return Ok(()),
+                locked => locked.cannot("lock", &home.lock())?,
+            }
+            refuse_chroot()?;
+            let host = become_host(dirs, cgroup_parent, thread)?;
+            host.cgroups.join_as_keeper()?;
+            let containers = adopt_all(&host, &home)?;
+            let listener = socket::listen(&home.socket())?;
+            listener.set_nonblocking(true)?;
+            (host, (lock.into(), listener.into(), containers))
         }
+        Origin::Upgrade(file) | Origin::Rehearsal(file) => {
+            let host = become_host(dirs, cgroup_parent, thread)?;
+            let taken = handover::take_over(&host, file)?;
+            (host, taken)
+        }
+    };
+    let child_signals = host.poller.reading(process::child_signals()?)?;
+    let listener = host.poller.watch(listener, EventFlags::IN | EventFlags::ET)?;
+    if matches!(origin, Origin::Rehearsal(_)) {
+        return Ok(());
     }
-    let listener = socket::listen(&home.socket())?;
-    listener.set_nonblocking(true)?;
-    let listener = host.poller.watch(listener.into(), EventFlags::IN | EventFlags::ET)?;
     release_streams()?;
+    let clients = Vec::new();
     let mut keeper =
-        Keeper { host, listener, child_signals, containers, clients: Vec::new(), closing: false, abandoned: false };
+        Keeper { host, lock, listener, child_signals, containers, clients, closing: false, abandoned: false };
+    // The signals of children that ended during a hand-over are gone.
+    keeper.reap();
     keeper.serve()?;
     if keeper.abandoned {
         clear_up();
     }
     // The client learns of the end when its socket closes, and may start another keeper at once.
     let _ = std::fs::remove_file(home.socket());
-    drop(lock);
+    drop(keeper.lock);
     process::exit(0)
+}
+
+fn become_host(dirs: Dirs, cgroup_parent: &str, thread: SingleThread) -> Result<Host> {
+    set_up_process().context(|| "cannot set up the keeper's process")?;
+    let cgroups = Cgroups::open(cgroup_parent, &dirs.id)?;
+    files::create_dir(&Home::of(&dirs).stage())?;
+    Host::new(dirs, cgroups, thread)
+}
+
+fn adopt_all(host: &Host, home: &Home) -> Result<Vec<Container>> {
+    let mut containers = Vec::new();
+    for id in files::list(&home.containers())? {
+        match Container::adopt(host, &id.to_string_lossy()).context(|| format!("cannot adopt container {id:?}"))? {
+            Some(container) => containers.push(container),
+            None => mount::remove_tree(&home.containers().join(id))?,
+        }
+    }
+    Ok(containers)
 }
 
 /// Under a chroot, a container's root would have the outer system above it. The container could climb out, and an

@@ -63,6 +63,8 @@ pub fn container(launch: &Launch, plan: BorrowedFd) -> Result<()> {
     logs::create(launch.start.log.as_ref())?;
     let mut setting = launch.as_part_of(Stage::Create, decide_setting(&plan))?;
     enter_cgroup(launch, &plan)?;
+    // The next keeper kills what it finds in the cgroup, and may then launch this container again in the same folder.
+    report::check_awaited(launch.report)?;
     program::set_oom_score(plan.oom_score_adj)?;
     join_sandbox(&plan)?;
     let terminal = build_root(launch, &plan, &stage, &mut setting)?;

@@ -7,7 +7,7 @@ use std::io::ErrorKind;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 
 use miniserde::{Deserialize, Serialize};
-use rustix::net::{AddressFamily, SocketFlags, SocketType, socketpair};
+use rustix::net::{AddressFamily, RecvFlags, SocketFlags, SocketType, socketpair};
 
 use crate::runtime::protocol::{Identity, decode, encode};
 use crate::runtime::{Stage, StartFailure};
@@ -38,6 +38,14 @@ pub fn ready(socket: BorrowedFd, identity: &Identity, terminal: Option<OwnedFd>)
     match rustix::io::read(socket, &mut [0u8; 1])? {
         0 => Err(Error::new("the keeper has gone")),
         _ => Ok(()),
+    }
+}
+
+/// Fails if the keeper has gone.
+pub fn check_awaited(socket: BorrowedFd) -> Result<()> {
+    match rustix::net::recv(socket, &mut [0u8; 1], RecvFlags::PEEK | RecvFlags::DONTWAIT) {
+        Err(rustix::io::Errno::AGAIN) => Ok(()),
+        _ => Err(Error::new("the keeper has gone")),
     }
 }
 
