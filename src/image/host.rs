@@ -54,7 +54,7 @@ pub fn image(machine: &Path, cache: &Path) -> Result<Image> {
     let id = fingerprint(&items);
     let layer = cache.join(id.short());
     if !layer.exists() {
-        let draft = cache.join(format!("draft-{:x}", random_u64()));
+        let draft = cache.join(format!("{:x}.tmp", random_u64()));
         let written = write(&items, &draft).and_then(|()| fs::rename(&draft, &layer).cannot("create", &layer));
         discard(&draft);
         // Another pod's start may have made it meanwhile.

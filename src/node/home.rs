@@ -2,7 +2,7 @@
 
 use std::fs::{File, OpenOptions, TryLockError};
 use std::os::unix::fs::OpenOptionsExt;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
@@ -93,6 +93,7 @@ impl Home {
             (used, asked) => used.or(asked).unwrap_or_default(),
         };
         runtime::mount_run_dir(&dirs)?;
+        self.clear_drafts();
         files::write_atomic(&self.cgroup_note(), parent.as_bytes())?;
         let cgroups = Cgroups::open(&parent, &dirs.id)?;
         let parts = Parts {
@@ -124,6 +125,20 @@ impl Home {
             _ => mount::remove_tree(&self.dirs.run),
         };
         network.and(runtime).and(mount::unmount_below(&self.dirs.state.join("pods")))
+    }
+
+    /// A killed agent leaves the draft that it was writing, and nobody may write a file of that name again.
+    fn clear_drafts(&self) {
+        let within = |folder: &Path| -> Vec<PathBuf> {
+            files::list(folder).unwrap_or_default().iter().map(|name| folder.join(name)).collect()
+        };
+        let mut folders = within(&self.dirs.run);
+        folders.push(self.dirs.state.join("pods"));
+        for folder in folders {
+            for draft in within(&folder).iter().filter(|path| path.extension().is_some_and(|end| end == "tmp")) {
+                let _ = mount::remove_tree(draft);
+            }
+        }
     }
 
     fn cgroup_note(&self) -> PathBuf {

@@ -11,6 +11,7 @@
 //!
 //! Dropping the node runs `coracle reset`, and fails the test if that leaves anything behind.
 
+pub mod admin;
 pub mod image;
 mod machine;
 mod netlink;
