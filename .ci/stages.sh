@@ -3,6 +3,7 @@
 set -uo pipefail
 cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 
+readonly RELEASED=477dd02 # the last commit whose keeper cannot change in place
 readonly ACTIONLINT=1.7.12
 readonly PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0 types-PyYAML==6.0.12.20261223)
 default_stages=(format scripts release clippy test build peer conformance standalone service qemu qemu32)
@@ -102,6 +103,23 @@ stage_churn() {
     need_binaries x86_64
     tests/lab/lab install
     CHURN_PODS=500 tests/peer/run dist/coracle-x86_64 lan/starts_and_stops
+}
+
+stage_upgrade() {
+    mkdir "$scratch/released"
+    git archive "$RELEASED" | tar -xC "$scratch/released"
+    (cd "$scratch/released" && cargo build --locked --target-dir target)
+    CORACLE_RELEASED=$scratch/released/target/debug/coracle cargo test --locked --test node upgrades:: -- --ignored
+}
+
+stage_kills() {
+    KILLS=500 cargo test --locked --test node kills:: -- --nocapture
+}
+
+stage_soak() {
+    need_binaries x86_64
+    tests/lab/lab install
+    tests/peer/soak dist/coracle-x86_64
 }
 
 stage_kubelet() {
