@@ -24,6 +24,7 @@ use super::job::Job;
 use super::oci::MAX_DOCUMENT;
 use super::record::Record;
 use super::reference::Digest;
+use crate::sys::clock::Timestamp;
 use crate::sys::dirs::Dirs;
 use crate::sys::{Context, Error, Result, files, printable, random_u64, sha256_hex};
 
@@ -253,7 +254,8 @@ impl Store {
             names(&self.work)?.into_iter().partition(|key| key.starts_with("pull-"));
         for key in leases {
             let needs = self.work.join(&key).join(NEEDS);
-            let age = fs::metadata(self.work.join(&key)).ok().and_then(|found| found.modified().ok()?.elapsed().ok());
+            let touched = fs::metadata(self.work.join(&key)).ok().map(|found| Timestamp::from_seconds(found.mtime()));
+            let age = touched.map(|touched| Timestamp::now().since(touched));
             match if age.is_some_and(|age| age > WORK_LIFETIME) { self.try_claim(&key)? } else { None } {
                 Some(abandoned) => throw(&abandoned.dir)?,
                 None => note(&needs)?,

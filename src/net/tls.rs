@@ -9,6 +9,7 @@ use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, ServerName, UnixTime};
 use rustls::server::ParsedCertificate;
 use rustls::sign::CertifiedKey;
+use rustls::time_provider::TimeProvider;
 use rustls::{CertificateError, ClientConfig, DigitallySignedStruct, RootCertStore, SignatureScheme};
 use webpki_roots::TLS_SERVER_ROOTS;
 
@@ -29,6 +30,16 @@ pub fn provider() -> Arc<CryptoProvider> {
     // Deprecated for lacking post-quantum key exchange; the alternative would outweigh the rest of the binary.
     #[allow(deprecated)]
     PROVIDER.get_or_init(|| Arc::new(rustls::crypto::ring::default_provider())).clone()
+}
+
+/// For every configuration, in place of rustls's own, which panics on 32-bit musl after January 2038.
+#[derive(Debug)]
+pub struct WallClock;
+
+impl TimeProvider for WallClock {
+    fn current_time(&self) -> Option<UnixTime> {
+        Some(UnixTime::since_unix_epoch(Timestamp::now().since(Timestamp::default())))
+    }
 }
 
 /// Every certificate in a PEM text, of which there must be one. Keys in it are passed over.
@@ -95,7 +106,7 @@ pub enum Trust {
 /// Made for each connection, so that the public roots take memory only while they are needed and a newly
 /// installed authority counts at once.
 pub fn client_config(trust: &Trust, identity: &Identity) -> Result<Arc<ClientConfig>, rustls::Error> {
-    let mut config = ClientConfig::builder_with_provider(provider())
+    let mut config = ClientConfig::builder_with_details(provider(), Arc::new(WallClock))
         .with_safe_default_protocol_versions()?
         .dangerous()
         .with_custom_certificate_verifier(Arc::new(Verifier(trust.clone())))
@@ -187,26 +198,36 @@ fn is_authority_as_leaf(error: &rustls::Error) -> bool {
         if format!("{other:?}").contains("CaUsedAsEndEntity"))
 }
 
-/// A board with no clock battery boots in the past, so a date error shows the clock.
-pub fn explain(error: &rustls::Error) -> Error {
+/// A board with no clock battery boots in the past, so an error about the dates of `whose` certificate shows the clock.
+pub fn explain_dates(whose: &str, error: &CertificateError) -> Option<Error> {
     let date = |time: &UnixTime| Timestamp::from_seconds(i64::try_from(time.as_secs()).unwrap_or(0));
+    let (fault, limit, now, remedy) = match error {
+        CertificateError::NotValidYetContext { time, not_before } => {
+            ("is valid from", date(not_before), date(time), "Set the clock, or wait for it to synchronise.")
+        }
+        CertificateError::ExpiredContext { time, not_after } => {
+            ("expired at", date(not_after), date(time), "Renew the certificate, or correct the clock.")
+        }
+        _ => return None,
+    };
+    Some(
+        Error::new(format!("{whose} TLS certificate {fault} {limit}, and this machine's clock says {now}"))
+            .remedy(remedy),
+    )
+}
+
+/// A client's failed handshake.
+pub fn explain(error: &rustls::Error) -> Error {
+    if let rustls::Error::InvalidCertificate(cause) = error
+        && let Some(explained) = explain_dates("the server's", cause)
+    {
+        return explained;
+    }
     let untrusted = || {
         Error::new("the server's TLS certificate is not from a trusted authority")
             .remedy("Configure the certificate of the authority that signed it.")
     };
     match error {
-        rustls::Error::InvalidCertificate(CertificateError::NotValidYetContext { time, not_before }) => {
-            let (from, now) = (date(not_before), date(time));
-            Error::new(format!(
-                "the server's TLS certificate is valid from {from}, and this machine's clock says {now}"
-            ))
-            .remedy("Set the clock, or wait for it to synchronise.")
-        }
-        rustls::Error::InvalidCertificate(CertificateError::ExpiredContext { time, not_after }) => {
-            let (until, now) = (date(not_after), date(time));
-            Error::new(format!("the server's TLS certificate expired at {until}, and this machine's clock says {now}"))
-                .remedy("Renew the certificate, or correct the clock.")
-        }
         rustls::Error::InvalidCertificate(CertificateError::UnknownIssuer) => untrusted(),
         error if is_authority_as_leaf(error) => untrusted(),
         rustls::Error::InvalidMessage(rustls::InvalidMessage::InvalidContentType) => {

@@ -47,7 +47,7 @@ pub fn listen(address: SocketAddr, ahead: bool) -> Result<Async<TcpListener>> {
 }
 
 pub fn server_config(clients: &Arc<dyn ClientCertVerifier>, key: Arc<CertifiedKey>) -> Result<Arc<ServerConfig>> {
-    let mut config = ServerConfig::builder_with_provider(tls::provider())
+    let mut config = ServerConfig::builder_with_details(tls::provider(), Arc::new(tls::WallClock))
         .with_safe_default_protocol_versions()
         .map_err(|error| Error::new(error.to_string()))?
         .with_client_cert_verifier(clients.clone())

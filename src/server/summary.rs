@@ -9,7 +9,11 @@ pub fn age(time: Option<Timestamp>, now: Timestamp) -> String {
     const HOUR: (u64, char) = (3600, 'h');
     const DAY: (u64, char) = (86_400, 'd');
     const YEAR: (u64, char) = (365 * 86_400, 'y');
-    let Some(seconds) = time.map(|time| now.since(time).as_secs()) else { return "<unknown>".into() };
+    let seconds = match time {
+        None => return "<unknown>".into(),
+        Some(time) if time.since(now).as_secs() > 1 => return "<invalid>".into(),
+        Some(time) => now.since(time).as_secs(),
+    };
     let ((span, unit), (fine_span, fine_unit)) = match seconds / 60 {
         0..2 => ((1, 's'), (1, 's')),
         2..10 => (MINUTE, (1, 's')),
@@ -141,7 +145,8 @@ mod tests {
     #[test]
     fn ages_read_as_kubectls() {
         for (seconds, want) in [
-            (-5, "0s"),
+            (-5, "<invalid>"),
+            (-1, "0s"),
             (119, "119s"),
             (120, "2m"),
             (125, "2m5s"),

@@ -21,6 +21,10 @@ impl Uptime {
         Self(now.tv_sec.unsigned_abs() * 1_000_000 + now.tv_nsec.unsigned_abs() / 1000)
     }
 
+    pub fn seconds(self) -> i64 {
+        (self.0 / 1_000_000).cast_signed()
+    }
+
     /// Zero if `earlier` is in fact later.
     pub fn since(self, earlier: Self) -> Duration {
         Duration::from_micros(self.0.saturating_sub(earlier.0))
@@ -38,6 +42,12 @@ impl Add<Duration> for Uptime {
     fn add(self, span: Duration) -> Self {
         Self(self.0.saturating_add(u64::try_from(span.as_micros()).unwrap_or(u64::MAX)))
     }
+}
+
+/// Differs at each boot.
+pub fn boot_id() -> super::Result<String> {
+    let text = super::files::read("/proc/sys/kernel/random/boot_id".as_ref(), 64)?.unwrap_or_default();
+    Ok(String::from_utf8_lossy(text.trim_ascii()).into_owned())
 }
 
 /// The output of `work`, or `None` if `limit` passes first.
@@ -78,6 +88,7 @@ pub struct Timestamp {
 }
 
 impl Timestamp {
+    /// The only way to read the wall clock: on 32-bit musl, `SystemTime::now` panics after January 2038.
     pub fn now() -> Self {
         let now = clock_gettime(ClockId::Realtime);
         Self { seconds: now.tv_sec, nanos: u32::try_from(now.tv_nsec).unwrap_or(0) }
@@ -120,6 +131,13 @@ impl Timestamp {
             _ => return None,
         };
         Some(Self { seconds: day.seconds + time - offset, nanos })
+    }
+
+    /// Reads HTTP's `Sun, 06 Nov 1994 08:49:37 GMT`.
+    pub fn parse_http(text: &str) -> Option<Self> {
+        let [_, day, month, year, time, "GMT"] = text.split_whitespace().collect::<Vec<_>>()[..] else { return None };
+        let month = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(' ').position(|name| name == month)? + 1;
+        Self::parse(&format!("{year}-{month:02}-{day}T{time}Z"))
     }
 
     /// With microseconds, as a Lease has its times.

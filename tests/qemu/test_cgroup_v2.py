@@ -6,6 +6,7 @@ import re
 import fixtures
 import images
 import lan
+from clocks import test_a_certificate_error_names_the_clock, test_no_jump_of_the_clock_fires_a_deadline  # noqa: F401
 from machine import DEADLINE
 from node import Node
 

@@ -22,6 +22,7 @@ use super::login::Login;
 use super::{Address, Api, Failure, Page, Reply, Resource, Selector, Watch, jitter};
 use crate::model::Object;
 use crate::net::http::{self, Options};
+use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::lock;
 use crate::sys::pool::{self, Pool};
 use crate::sys::task::Boxed;
@@ -48,6 +49,8 @@ struct Shared {
     login: Arc<Login>,
     agents: Mutex<Agents>,
     refusals: (Sender<()>, Receiver<()>),
+    /// What the server's clock showed when this machine booted, going by its latest answer.
+    booted_at: Mutex<Option<i64>>,
 }
 
 struct Agents {
@@ -80,7 +83,14 @@ impl Remote {
             ..Options::default()
         };
         let agents = Mutex::new(Agents { requests: options.agent(), watches: Vec::new() });
-        let shared = Shared { server: cluster.server, options, login, agents, refusals: async_channel::bounded(1) };
+        let shared = Shared {
+            server: cluster.server,
+            options,
+            login,
+            agents,
+            refusals: async_channel::bounded(1),
+            booted_at: Mutex::default(),
+        };
         Self { shared: Arc::new(shared), pool: &REQUESTS }
     }
 
@@ -91,6 +101,12 @@ impl Remote {
 
     pub fn login(&self) -> Arc<Login> {
         self.shared.login.clone()
+    }
+
+    /// The time by the server's clock, which judges our certificates; by ours until it has answered.
+    pub fn now(&self) -> Timestamp {
+        let booted_at = *lock(&self.shared.booted_at);
+        booted_at.map_or_else(Timestamp::now, |boot| Timestamp::from_seconds(boot + Uptime::now().seconds()))
     }
 
     /// Completes once the server has refused the credentials, at any time since this last completed.
@@ -163,6 +179,10 @@ impl Shared {
         let explain = |error| http::explain(error).during(self.server.as_str());
         let response = sent.unwrap_or_else(|error| Err(error.into())).map_err(explain)?;
         let code = response.status().as_u16();
+        if let Some(date) = response.headers().get("date").and_then(|value| Timestamp::parse_http(value.to_str().ok()?))
+        {
+            *lock(&self.booted_at) = Some(date.seconds - Uptime::now().seconds());
+        }
         let retry_after = response.headers().get("retry-after").and_then(|value| value.to_str().ok()?.parse().ok());
         let mut body = BufReader::with_capacity(4096, response.into_body().into_reader());
         if (200..300).contains(&code) {

@@ -8,7 +8,7 @@ use serde_json::json;
 use super::*;
 use crate::api::{Feed, PODS, Update};
 use crate::net::http::testing::{self, Server};
-use crate::sys::clock::{Uptime, timeout};
+use crate::sys::clock::timeout;
 use crate::sys::task::block_on;
 
 type Answer = testing::Reply;
@@ -147,4 +147,15 @@ fn the_reserved_thread_works_while_the_others_are_stuck() {
     };
     assert!(block_on(smol::future::or(remote.get(&at), lease)).is_ok());
     remote.disconnect();
+}
+
+#[test]
+fn the_servers_clock_is_learned_even_from_a_refusal() {
+    let answers = ["Thu, 01 Jan 2099 00:00:00 GMT", "soon", "Mon, 01 Jan 2001 00:00:00 GMT"];
+    let (_server, remote) = scripted(Vec::from(answers.map(|date| Answer::with(401, &[("Date", date)], b""))));
+    assert!(remote.now().seconds.abs_diff(Timestamp::now().seconds) < 3600);
+    for day in ["2099-01-01T", "2099-01-01T", "2001-01-01T"] {
+        assert!(block_on(remote.get(&PODS.named("default", "a"))).is_err());
+        assert!(remote.now().to_string().starts_with(day));
+    }
 }

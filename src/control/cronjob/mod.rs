@@ -3,22 +3,20 @@
 mod timing;
 mod zone;
 
-use std::convert::Infallible;
 use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::Value;
-use smol::future::FutureExt;
 use timing::Owed;
 use zone::Zone;
 
 use super::workload::template::{annotate, instance, put};
-use super::workload::{Driver, Family, Turn, length, rising};
-use super::{Context, job, key};
+use super::workload::{Driver, Family, Turn, is_believable, length, rising};
+use super::{Context, job};
 use crate::api::{CRON_JOBS, Failure, JOBS, Reply};
 use crate::model::cron::Schedule;
 use crate::model::{FromJson, Object, ToJson};
-use crate::sys::clock::{ClockWatch, Timestamp};
+use crate::sys::clock::{Timestamp, boot_id};
 use crate::sys::pool::DISK;
 
 const SCHEDULED: &str = "batch.kubernetes.io/cronjob-scheduled-timestamp";
@@ -59,22 +57,7 @@ fn active(runs: &[Run]) -> Vec<&Object> {
 }
 
 pub async fn run(context: Context) {
-    let driver = Driver::new(context, &FAMILY);
-    driver.needed().await;
-    let follow_clock = async {
-        let Err(error) = wake_on_clock_changes(&driver).await;
-        log::warn!("CronJobs will not notice a change of the clock until their next run: {error}");
-        std::future::pending().await
-    };
-    follow_clock.or(driver.run(&|turn| Box::pin(sync(turn)))).await;
-}
-
-async fn wake_on_clock_changes(driver: &Driver) -> std::io::Result<Infallible> {
-    let clock = ClockWatch::new()?;
-    loop {
-        clock.changed().await?;
-        driver.owners.all().iter().for_each(|owner| driver.queue.add(key(&owner.metadata)));
-    }
+    Driver::new(context, &FAMILY).run_by_the_clock(&|turn| Box::pin(sync(turn))).await;
 }
 
 async fn sync(turn: &mut Turn) -> Reply<()> {
@@ -86,6 +69,8 @@ async fn sync(turn: &mut Turn) -> Reply<()> {
     for object in turn.children(&JOBS) {
         runs.push(Run { status: FromJson::read(&object.to_value()["status"])?, object });
     }
+    // A clock that is never set shows the same times in each boot.
+    status.last_schedule_time.take_if(|last| !is_believable(last.seconds) && *last > turn.timers.now);
     let successes = runs.iter().filter_map(|run| run.status.completion_time).chain(status.last_successful_time);
     status.last_successful_time = successes.max_by_key(|stamp| turn.timers.recency(*stamp));
     status.active = active(&runs).into_iter().map(reference).collect();
@@ -135,7 +120,7 @@ async fn due(turn: &Turn, spec: &Spec, status: &Status) -> Option<Timestamp> {
 /// Tells whether the run now has its Job.
 async fn start(turn: &Turn, spec: &Spec, due: Timestamp, runs: &[Run]) -> Reply<bool> {
     // The name is the run's, so a crash before the status is stored cannot cause a second Job.
-    let name = format!("{}-{}", turn.owner.metadata.name, due.seconds / 60);
+    let name = timing::job_name(&turn.owner.metadata.name, due.seconds, &|| boot_id().unwrap_or_default());
     if runs.iter().any(|run| run.object.metadata.name == name) {
         return Ok(true);
     }

@@ -2,14 +2,12 @@
 
 use std::time::Duration;
 
-use crate::control::workload::{Timers, is_believable};
+use crate::control::workload::{MAX_ARREARS, Timers, is_believable};
 use crate::model::cron::{Offset, Schedule};
 
 /// After the clock goes back by no more than this, the runs already made are not repeated. Beyond it, the old time
 /// was wrong, and waiting for it to come round could take years.
 const MAX_SETBACK: i64 = 3 * 3600;
-/// A longer silence is taken for a jump of the clock, in which no run was really missed.
-const MAX_ARREARS: i64 = 90 * 86_400;
 
 #[derive(Debug, PartialEq, Eq)]
 pub enum Owed {
@@ -29,13 +27,17 @@ pub fn owed(schedule: &Schedule, offset: Offset, last: i64, deadline: Option<i64
     if !is_believable(now) && !schedule.is_interval() {
         return Owed::ClockUnset;
     }
+    let memo = timers.memo.get();
+    let has_leapt = memo.is_some_and(|(_, boot)| is_believable(boot) && timers.boot_time() - boot > MAX_ARREARS);
+    // After a long silence, or a leap, no run was really missed.
     let is_credible = |time: &i64| {
-        *time <= now + MAX_SETBACK
+        *time <= now + if is_believable(now) { MAX_SETBACK } else { 0 }
+            && !(has_leapt && *time < now - MAX_ARREARS)
             && is_believable(*time) == is_believable(now)
             && schedule.next(*time, offset).is_some_and(|first| first >= now - MAX_ARREARS)
     };
     // The memo stands in for a `last` that this clock cannot be compared with, until there has been a run.
-    let since = Some(last).filter(is_credible).max(timers.memo.get().filter(is_credible)).unwrap_or(now);
+    let since = Some(last).filter(is_credible).max(memo.map(|(settled, _)| settled).filter(is_credible)).unwrap_or(now);
     let due = schedule.latest(since, now, offset);
     let Some(next) = schedule.next(due.unwrap_or(since), offset) else { return Owed::Never };
     let wait = Duration::from_secs(next.abs_diff(now)).saturating_sub(Duration::from_nanos(timers.now.nanos.into()));
@@ -45,8 +47,17 @@ pub fn owed(schedule: &Schedule, offset: Offset, last: i64, deadline: Option<i64
         Some(due) if deadline.is_some_and(|deadline| now - due > deadline) => (Owed::TooLate(due), due),
         Some(due) => (Owed::Run(due), since),
     };
-    timers.memo.set(Some(settled));
+    timers.memo.set(Some((settled, timers.boot_time())));
     owed
+}
+
+/// As in Kubernetes, unless the clock is unset: then earlier boots have used the same minutes.
+pub fn job_name(cron_job: &str, due: i64, boot_id: &dyn Fn() -> String) -> String {
+    match is_believable(due) {
+        true => format!("{cron_job}-{}", due / 60),
+        // A CronJob's name leaves room for eleven more characters.
+        false => format!("{cron_job}-{:.4}{:06}", boot_id(), due / 60 % 1_000_000),
+    }
 }
 
 #[cfg(test)]
@@ -72,7 +83,7 @@ mod tests {
                     runs.push(due);
                 }
                 let Some(alarm) = timers.alarm() else { break };
-                let wait = alarm.since(timers.uptime).as_secs();
+                let wait = alarm.since(timers.uptime).as_secs().min(end.abs_diff(wall) + 1);
                 (wall, uptime) = (wall + wait.cast_signed(), uptime + wait);
             }
         }
@@ -102,6 +113,31 @@ mod tests {
         let settings = [(10, HOUR), (TODAY + 10, HOUR / 2)];
         assert_eq!(runs("*/30 * * * *", TODAY, &settings), [HOUR / 2, HOUR, TODAY + HOUR / 2]);
         assert_eq!(runs("@every 25m", TODAY, &settings), [1510, 3010, TODAY + 1510]);
+    }
+
+    #[test]
+    fn a_leap_makes_up_no_run_even_of_a_rare_schedule() {
+        // `TODAY` is 15 January.
+        assert!(runs("0 0 1 1 *", TODAY, &[(TODAY, 60), (TODAY + YEAR, DAY)]).is_empty());
+        let (new_year, stale) = (TODAY - 14 * DAY, TODAY - YEAR);
+        assert_eq!(
+            runs("0 0 1 1 *", new_year - YEAR, &[(9, 60), (TODAY, 60)]),
+            [new_year],
+            "but setting the clock does"
+        );
+        assert_eq!(
+            runs("0 0 * * *", TODAY - DAY, &[(stale + 9, 60), (TODAY + 9, 60)]),
+            [TODAY],
+            "also from a stale date"
+        );
+    }
+
+    #[test]
+    fn a_clock_that_is_never_set_starts_afresh_at_each_boot() {
+        assert_eq!(runs("*/30 * * * *", 2 * HOUR, &[(10, HOUR)]), [HOUR / 2, HOUR]);
+        let name = |due, boot: &'static str| job_name("a", due, &|| boot.into());
+        assert_eq!([name(1800, "0123-4"), name(1800, "abcd-4")], ["a-0123000030", "a-abcd000030"]);
+        assert_eq!(name(TODAY, "0123-4"), "a-29999520");
     }
 
     #[test]

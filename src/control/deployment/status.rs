@@ -86,7 +86,7 @@ impl Status {
             ("True", COMPLETE, format!("{subject} has successfully progressed."))
         } else if has_advanced || !is_same_rollout || was == COMPLETE {
             ("True", "ReplicaSetUpdated", format!("{subject} is progressing."))
-        } else if was != TIMED_OUT && timers.has_aged(known?.last_update_time?, deadline) {
+        } else if was != TIMED_OUT && timers.has_expired(known?.last_update_time?, deadline) {
             ("False", TIMED_OUT, format!("{subject} has timed out progressing."))
         } else {
             return None;
@@ -94,7 +94,7 @@ impl Status {
         let condition = stamped(Condition::new(PROGRESSING, status, reason, message, timers.now));
         if reason == "ReplicaSetUpdated" {
             // Sets the alarm, since an unchanged status would wake nobody.
-            timers.has_aged(condition.last_update_time?, deadline);
+            timers.has_expired(condition.last_update_time?, deadline);
         }
         Some(condition)
     }

@@ -30,7 +30,7 @@ static FAMILY: Family = Family { owner: &JOBS, child: &PODS, noun: "pod:", final
 
 pub async fn run(context: Context) {
     let driver = Driver::new(context.clone(), &FAMILY);
-    driver.run(&|turn| Box::pin(sync(turn))).or(release_strays(&context)).await;
+    driver.run_by_the_clock(&|turn| Box::pin(sync(turn))).or(release_strays(&context)).await;
 }
 
 async fn sync(turn: &mut Turn) -> Reply<()> {
@@ -64,7 +64,7 @@ async fn retire(turn: &Turn, spec: &Spec, status: &Status) -> Reply<()> {
         turn.patch(&PODS, pod, untracking()).await?;
     }
     let ended = status.ending().and_then(|ending| ending.last_transition_time).filter(|_| !turn.is_terminating());
-    if ended.zip(spec.ttl_seconds_after_finished).is_some_and(|(ended, ttl)| turn.timers.has_aged(ended, ttl)) {
+    if ended.zip(spec.ttl_seconds_after_finished).is_some_and(|(ended, ttl)| turn.timers.has_expired(ended, ttl)) {
         turn.remove(&JOBS, &turn.owner).await?;
     }
     Ok(())

@@ -166,7 +166,7 @@ impl<'a> Job<'a, '_> {
         } else if self.active.is_empty() && self.succeeded() >= spec.completions.unwrap_or(1) {
             // Before the deadline, which may have passed only while the agent was away.
             decide(SUCCEEDING, "CompletionsReached", "Reached expected number of succeeded pods")
-        } else if deadline.is_some_and(|(start, limit)| self.timers.has_aged(start, limit)) {
+        } else if deadline.is_some_and(|(start, limit)| self.timers.has_expired(start, limit)) {
             decide(FAILING, "DeadlineExceeded", "Job was active longer than specified deadline")
         } else {
             None

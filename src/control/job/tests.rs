@@ -74,10 +74,25 @@ fn the_deadline_counts_active_time_only() {
     assert_eq!(decide(&spec, started(60), &[]), "FailureTarget=DeadlineExceeded Failed=DeadlineExceeded");
     assert_eq!(decide(&spec, started(99), &[exited("a0", 0, 90)]), "~a0 SuccessCriteriaMet=CompletionsReached");
     assert_eq!(decide(&spec, started(NOW - 5), &running), "", "it started before the clock was set");
+    assert_eq!(decide(&spec, started(365 * 86_400), &running), "", "the clock leapt while the agent was away");
     assert_eq!(
         decide(&spec, merged(started(99), &json!({"conditions": [{"type": SUSPENDED, "status": "True"}]})), &[]),
         "+"
     );
+}
+
+#[test]
+fn a_jump_of_the_clock_neither_ends_nor_prolongs_a_back_off() {
+    let spec = Spec::read(&json!({"parallelism": 1, "completions": 1, "backoffLimit": 6})).unwrap();
+    let pods = [exited("b0", 1, 99), exited("a0", 1, 0)];
+    let pods = pods.map(|pod| Attempt::new(Rc::new(Object::from_value(&pod).unwrap()), &spec));
+    for jumped in [9, NOW - 99_999_999, NOW + 99_999_999] {
+        let mut timers = Timers::default();
+        for (wall, uptime, want) in [(NOW, 100, 0), (jumped, 119, 0), (jumped + 1, 120, 1)] {
+            timers = timers.at(wall, uptime);
+            assert_eq!(plan::plan(&spec, Status::default(), &pods, &timers).create.len(), want, "{wall}");
+        }
+    }
 }
 
 #[test]

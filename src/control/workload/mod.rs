@@ -11,17 +11,18 @@ mod turn;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
+use std::convert::Infallible;
 use std::rc::Rc;
 
 pub use member::{Member, count, ranked, rising};
 pub use status::{Condition, Conditions};
-pub use timers::{Timers, is_believable};
+pub use timers::{MAX_ARREARS, Timers, is_believable};
 pub use turn::Turn;
 
 use super::{Cache, Context, Queue, key};
 use crate::api::{Failure, Reply, Resource};
 use crate::model::{FromJson, IntOrString, LabelSelector, Object, ObjectMeta, OwnerReference};
-use crate::sys::clock::{Timestamp, Uptime};
+use crate::sys::clock::{ClockWatch, Timestamp, Uptime};
 use crate::sys::task::Boxed;
 
 /// The most creates, and the most deletes, of one sync.
@@ -85,6 +86,26 @@ impl Driver {
         let wake = queue.clone();
         owners.on_change(Box::new(move |old, new| new.or(old).into_iter().for_each(|it| wake.add(key(&it.metadata)))));
         Self { context, queue, owners, family, memories: Rc::default() }
+    }
+
+    /// Has every owner synced when the wall clock is set.
+    async fn follow_clock(&self) -> std::io::Result<Infallible> {
+        let clock = ClockWatch::new()?;
+        loop {
+            clock.changed().await?;
+            self.owners.all().iter().for_each(|owner| self.queue.add(key(&owner.metadata)));
+        }
+    }
+
+    /// Like `run`, for a kind whose decisions depend on the date.
+    pub async fn run_by_the_clock(&self, sync: Sync<'_>) {
+        self.needed().await;
+        let follow_clock = async {
+            let Err(error) = self.follow_clock().await;
+            log::warn!("a {} will be slow to notice a change of the clock: {error}", self.family.owner.kind);
+            std::future::pending().await
+        };
+        smol::future::or(follow_clock, self.run(sync)).await;
     }
 
     /// Completes once an owner exists. A node that has none of a kind then pays nothing for its controller.

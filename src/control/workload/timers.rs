@@ -11,6 +11,11 @@ use crate::sys::clock::{Timestamp, Uptime, doubled};
 
 /// 2020. A clock that shows less has not been set.
 const EARLIEST_BELIEVABLE: i64 = 1_577_836_800;
+/// What seems to be overdue by more than this is put down to a jump of the clock.
+pub const MAX_ARREARS: i64 = 90 * 86_400;
+/// An object may have been stamped since the sync began.
+const MAX_LEAD: i64 = 60;
+const MICROS: i64 = 1_000_000;
 const FIRST_RETRY: Duration = Duration::from_secs(1);
 const MAX_RETRY: Duration = Duration::from_secs(900);
 
@@ -22,20 +27,26 @@ pub fn is_believable(seconds: i64) -> bool {
 pub struct Timers {
     pub now: Timestamp,
     pub uptime: Uptime,
-    /// A moment that a controller wants to recall at its next sync.
-    pub memo: Cell<Option<i64>>,
+    /// A moment that a controller wants to recall at its next sync, and what `boot_time` was then.
+    pub memo: Cell<Option<(i64, i64)>>,
     alarm: Cell<Option<Uptime>>,
     stamps: RefCell<BTreeMap<String, Mark>>,
     retries: RefCell<BTreeMap<String, Mark>>,
 }
 
-/// For a stamp, when it was first seen, its age then, and the syncs since it was last asked about. For a retry, when
-/// it was made, the pause that follows it, and how many came before.
+/// Of a stamp or a retry. They share a type so that the binary holds one map.
 #[derive(Clone, Copy, Default)]
 struct Mark {
+    /// When the stamp was first seen, or the retry made.
     at: Uptime,
-    span: Duration,
+    /// The syncs since the stamp was last asked about, or the retries before this one.
     count: u32,
+    /// The pause that follows a retry.
+    pause: Duration,
+    /// When the stamp was made, in microseconds from boot, unless the clock was set or went back since.
+    made: Option<i64>,
+    /// It has yet to be held against a clock that is set.
+    awaits_clock: bool,
 }
 
 impl Timers {
@@ -63,33 +74,60 @@ impl Timers {
         moment <= self.uptime
     }
 
-    /// Whether the stamp is at least this many seconds old. If not, the owner is synced again when it is.
-    pub fn has_aged(&self, stamp: Timestamp, seconds: i64) -> bool {
-        let Ok(seconds @ 1..) = u64::try_from(seconds) else { return true };
-        let mut stamps = self.stamps.borrow_mut();
-        let mark = stamps.entry(stamp.seconds.to_string()).or_insert_with(|| {
-            // The clock was set, or went back, since the stamp was made. Its age is unknown, and counts from now.
-            let is_comparable = stamp <= self.now && is_believable(stamp.seconds) == is_believable(self.now.seconds);
-            let age = self.now.since(stamp).saturating_add(Duration::from_nanos(self.now.nanos.into()));
-            Mark { at: self.uptime, span: if is_comparable { age } else { Duration::ZERO }, count: 0 }
-        });
-        mark.count = 0;
-        self.has_come(mark.at + Duration::from_secs(seconds).saturating_sub(mark.span))
+    /// What the wall clock showed at boot, if it had run evenly. This changes only when it is set.
+    pub fn boot_time(&self) -> i64 {
+        self.now.seconds - self.uptime.seconds()
     }
 
-    /// For putting stamps in order. One from the future was made before the clock went back, and so is the oldest.
+    fn mark(&self, stamp: Timestamp) -> Mark {
+        let (mut stamps, is_set) = (self.stamps.borrow_mut(), is_believable(self.now.seconds));
+        let first_sight = Mark { at: self.uptime, awaits_clock: true, ..Mark::default() };
+        let mark = stamps.entry(stamp.seconds.to_string()).or_insert(first_sight);
+        if mark.awaits_clock {
+            let age = self.now.seconds.saturating_sub(stamp.seconds);
+            let micros = age.saturating_mul(MICROS).saturating_add(i64::from(self.now.nanos / 1000));
+            let is_comparable = age >= -MAX_LEAD && is_believable(stamp.seconds) == is_set;
+            mark.made = is_comparable.then(|| self.uptime.0.cast_signed().saturating_sub(micros));
+            mark.awaits_clock = !is_set && is_believable(stamp.seconds);
+        }
+        mark.count = 0;
+        *mark
+    }
+
+    /// Whether the stamp is at least this many seconds old. If not, the owner is synced again when it is.
+    pub fn has_aged(&self, stamp: Timestamp, seconds: i64) -> bool {
+        self.has_lasted(stamp, seconds, i64::MAX)
+    }
+
+    /// Like `has_aged`, for a deadline that does harm when it is early. One that seems to have passed long before the
+    /// stamp was first seen counts from then.
+    pub fn has_expired(&self, stamp: Timestamp, seconds: i64) -> bool {
+        self.has_lasted(stamp, seconds, MAX_ARREARS * MICROS)
+    }
+
+    fn has_lasted(&self, stamp: Timestamp, seconds: i64, max_arrears: i64) -> bool {
+        if seconds <= 0 {
+            return true;
+        }
+        let (mark, span) = (self.mark(stamp), seconds.saturating_mul(MICROS));
+        let seen = mark.at.0.cast_signed();
+        let made = mark.made.filter(|made| seen.saturating_sub(made.saturating_add(span)) <= max_arrears);
+        self.has_come(Uptime(made.unwrap_or(seen).min(seen).saturating_add(span).max(0).cast_unsigned()))
+    }
+
+    /// For putting stamps in order. Those of an unknown age are the oldest.
     pub fn recency(&self, stamp: Timestamp) -> i64 {
-        if stamp.seconds > self.now.seconds { i64::MIN } else { stamp.seconds }
+        self.mark(stamp).made.unwrap_or(i64::MIN / 2 + stamp.seconds)
     }
 
     /// Whether a finished pod may be replaced now: at once the first time, and then at intervals that double.
     pub fn may_retry(&self, slot: String) -> bool {
         let mut retries = self.retries.borrow_mut();
         let mark = retries.entry(slot).or_default();
-        let is_due = self.has_come(mark.at + mark.span);
+        let is_due = self.has_come(mark.at + mark.pause);
         if is_due {
-            let span = doubled(FIRST_RETRY, mark.count, MAX_RETRY);
-            *mark = Mark { at: self.uptime, span, count: mark.count.saturating_add(1) };
+            let pause = doubled(FIRST_RETRY, mark.count, MAX_RETRY);
+            *mark = Mark { at: self.uptime, pause, count: mark.count.saturating_add(1), ..*mark };
         }
         is_due
     }
@@ -128,6 +166,31 @@ mod tests {
             assert!(!timers.has_aged(Timestamp::from_seconds(stamp), 60));
             assert_eq!(timers.alarm(), Some(Uptime(160_000_000)));
             assert!(!timers.has_aged(Timestamp::from_seconds(stamp), i64::MAX));
+        }
+    }
+
+    #[test]
+    fn a_stamp_from_before_a_boot_in_1970_gets_its_age_when_the_clock_is_set() {
+        for (set_to, want) in
+            [(TODAY + 3600, true), (TODAY + 3599, false), (TODAY + 99_999_999, false), (TODAY - 999, false)]
+        {
+            let (stamp, timers) = (Timestamp::from_seconds(TODAY), Timers::default().at(20, 20));
+            assert!(!timers.has_expired(stamp, 3600));
+            let timers = timers.at(set_to, 30);
+            assert_eq!(timers.has_expired(stamp, 3600), want, "{set_to}");
+            let timers = timers.at(TODAY + 7200, 30);
+            assert_eq!(timers.has_expired(stamp, 3600), want, "only the first setting counts");
+            assert!(timers.at(set_to, 3620).has_expired(stamp, 3600));
+        }
+    }
+
+    #[test]
+    fn stamps_stay_in_the_order_in_which_they_were_made() {
+        let (mut timers, mut stamps) = (Timers::default(), Vec::new());
+        for (wall, uptime) in [30, TODAY, TODAY + 99_999_999, TODAY + 5, TODAY - 99_999_999, 7].into_iter().zip(1..) {
+            timers = timers.at(wall, uptime);
+            stamps.push(Timestamp::from_seconds(wall));
+            assert!(stamps.iter().map(|stamp| timers.recency(*stamp)).is_sorted_by(|a, b| a < b), "{wall}");
         }
     }
 

@@ -21,15 +21,8 @@ pub fn delay(retries: u32, asked: Option<Duration>, random: u64) -> Option<Durat
 
 /// A date is measured from the response's own `Date` where there is one, as this machine's clock may be far out.
 pub fn retry_after(header: &str, date: &str, now: Timestamp) -> Option<Duration> {
-    let until = || Some(http_date(header)?.since(http_date(date).unwrap_or(now)));
+    let until = || Some(Timestamp::parse_http(header)?.since(Timestamp::parse_http(date).unwrap_or(now)));
     header.trim().parse().ok().map(Duration::from_secs).or_else(until).map(|wait| wait.min(MAX_RETRY_AFTER))
-}
-
-/// `Sun, 06 Nov 1994 08:49:37 GMT`
-fn http_date(text: &str) -> Option<Timestamp> {
-    let [_, day, month, year, time, "GMT"] = text.split_whitespace().collect::<Vec<_>>()[..] else { return None };
-    let month = "Jan Feb Mar Apr May Jun Jul Aug Sep Oct Nov Dec".split(' ').position(|name| name == month)? + 1;
-    Timestamp::parse(&format!("{year}-{month:02}-{day}T{time}Z"))
 }
 
 #[cfg(test)]

@@ -1,5 +1,5 @@
 //! The node's client certificate: asked for with a bootstrap token, renewed in good time, and asked for again
-//! if it has run out.
+//! if it has run out. Its dates are held against the API server's clock, since a board's may be years out.
 
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
@@ -18,7 +18,7 @@ use crate::sys::dirs::Dirs;
 use crate::sys::pool::DISK;
 use crate::sys::{Context, Error, Result, files};
 
-/// The wall clock may be set at any time, so no wait that depends on it is longer.
+/// A clock may be set at any time, so no wait that depends on it is longer.
 pub(super) const RECHECK: Duration = Duration::from_secs(600);
 /// Between two new certificates. It doubles while the server refuses each new one.
 const MIN_PAUSE: Duration = Duration::from_secs(2);
@@ -92,7 +92,7 @@ impl Credentials {
     /// Completes when there are credentials worth trying.
     pub(super) async fn obtain(&self) {
         if self.lacking {
-            self.replace().await;
+            self.replace(None).await;
         }
     }
 
@@ -102,26 +102,31 @@ impl Credentials {
         let share = renewal_share();
         loop {
             let Some(held) = self.certificate().await else { return std::future::pending().await };
-            let due = renewal_time(&held, share).since(Timestamp::now()).max(not_before.since(Uptime::now()));
-            let left = held.not_after.since(Timestamp::now());
-            let may_renew = self.rotate || (left.is_zero() && self.bootstrap.is_some());
-            if may_renew && due.is_zero() {
+            let due = match (self.rotate, &self.bootstrap) {
+                (true, _) => Some(renewal_time(&held, share)),
+                (false, Some(_)) => Some(held.not_after),
+                (false, None) => None,
+            };
+            let wait = due.map_or(RECHECK, |due| due.since(self.remote.now()).max(not_before.since(Uptime::now())));
+            if wait.is_zero() {
                 pause = MIN_PAUSE;
             } else {
-                let wait = if may_renew { due.min(RECHECK) } else { RECHECK };
+                let wait = wait.min(RECHECK);
                 if timeout(wait, self.remote.refusal()).await.is_none() || !self.is_refused().await {
                     continue;
                 }
                 if self.bootstrap.is_none() {
-                    log::error!("{}", no_way_back(&held));
+                    log::error!("{}", self.no_way_back(&held));
                     Timer::after(RECHECK).await;
                     continue;
                 }
                 pause = (pause * 2).min(RECHECK);
             }
-            self.replace().await;
+            if !self.replace(due.filter(|_| wait.is_zero())).await {
+                continue;
+            }
             // The signer dates a certificate five minutes back, so a short-lived one is due as soon as it comes.
-            let left = self.certificate().await.map(|new| new.not_after.since(Timestamp::now()));
+            let left = self.certificate().await.map(|new| new.not_after.since(self.remote.now()));
             not_before = Uptime::now() + left.filter(|left| !left.is_zero()).map_or(RECHECK, |left| left / 2);
             Timer::after(pause).await;
         }
@@ -140,29 +145,38 @@ impl Credentials {
     }
 
     /// Tries until there is a new certificate, be it one that someone else has put in place.
-    async fn replace(&self) {
+    ///
+    /// Gives up, with false, if it was wanted because the moment `due` had come, and the server says that it has not.
+    async fn replace(&self, due: Option<Timestamp>) -> bool {
         let (to, mut retry, mut key) = ("get a client certificate", Retry::default(), None);
         let old = self.certificate().await;
         loop {
-            let Err(failure) = self.attempt(old.as_ref(), &mut key).await else { return retry.succeeded(to) };
+            // The answer also tells the server's time.
+            let is_refused = old.is_some() && self.is_refused().await;
+            if !is_refused && due.is_some_and(|due| !due.since(self.remote.now()).is_zero()) {
+                return false;
+            }
+            let Err(failure) = self.attempt(old.as_ref(), is_refused, &mut key).await else {
+                retry.succeeded(to);
+                return true;
+            };
             retry.wait(to, &failure).await;
             if old.is_some() && self.certificate().await != old {
-                return;
+                return true;
             }
         }
     }
 
-    async fn attempt(&self, old: Option<&Summary>, key: &mut Option<KeyPair>) -> Reply<()> {
+    async fn attempt(&self, old: Option<&Summary>, is_refused: bool, key: &mut Option<KeyPair>) -> Reply<()> {
         let unwritten = self.unwritten.take();
         let old = old.filter(|_| unwritten.is_none());
         self.unwritten.set(unwritten.clone());
-        let left = old.map_or(Duration::ZERO, |old| old.not_after.since(Timestamp::now()));
-        let usable = !left.is_zero() && !self.is_refused().await;
+        let left = old.map_or(Duration::ZERO, |old| old.not_after.since(self.remote.now()));
+        let usable = !left.is_zero() && !is_refused;
         let (api, wait) = match (self.bootstrap.clone(), old) {
             _ if usable => (self.remote.clone(), APPROVAL_WAIT.min(left)),
             (Some(path), _) => (Remote::new(DISK.run(move || load_bootstrap(&path)).await?), APPROVAL_WAIT),
-            // Only the server knows whether it is the clock that is wrong.
-            (None, Some(old)) if self.is_refused().await => return Err(no_way_back(old).into()),
+            (None, Some(old)) if is_refused => return Err(self.no_way_back(old).into()),
             (None, _) => (self.remote.clone(), APPROVAL_WAIT),
         };
         let (chain, key_pem) = signing::ask(api, &self.node_name, Purpose::Client, key, wait).await?;
@@ -183,6 +197,14 @@ impl Credentials {
             self.remote.disconnect();
         }
         Ok(())
+    }
+
+    fn no_way_back(&self, held: &Summary) -> Error {
+        let (until, now) = (held.not_after, self.remote.now());
+        Error::new(format!(
+            "the API server refuses the node's certificate, which is valid until {until}; it is now {now}"
+        ))
+        .remedy("Replace the kubeconfig, or give --bootstrap-kubeconfig, and restart the agent.")
     }
 }
 
@@ -212,10 +234,4 @@ pub(super) fn renewal_share() -> Duration {
 pub(super) fn renewal_time(certificate: &Summary, share: Duration) -> Timestamp {
     let life = certificate.not_after.seconds - certificate.not_before.seconds;
     Timestamp::from_seconds(certificate.not_before.seconds + life * i64::from(share.subsec_millis()) / 1000)
-}
-
-fn no_way_back(held: &Summary) -> Error {
-    let (until, now) = (held.not_after, Timestamp::now());
-    Error::new(format!("the API server refuses the node's certificate, which is valid until {until}; it is now {now}"))
-        .remedy("Replace the kubeconfig, or give --bootstrap-kubeconfig, and restart the agent.")
 }

@@ -19,7 +19,8 @@ pub async fn run(cluster: Rc<Cluster>, remote: Remote) {
     cluster.registered().await;
     let (mut held, mut retry) = (None, Retry::default());
     loop {
-        let renewed = timeout(INTERVAL, renew(&remote, &cluster.name, cluster.owner(), held.take())).await;
+        let renewed =
+            timeout(INTERVAL, renew(&remote, &cluster.name, cluster.owner(), held.take(), remote.now())).await;
         let renewed = renewed.unwrap_or_else(|| {
             remote.disconnect();
             Err(Failure::new(0, "the API server does not answer"))
@@ -42,7 +43,13 @@ pub async fn run(cluster: Rc<Cluster>, remote: Remote) {
 }
 
 /// `owner` refers to the Node. `held` is the last renewal's result, which saves a read.
-pub async fn renew(api: &dyn Api, name: &str, owner: Option<Value>, held: Option<Object>) -> Reply<Object> {
+pub async fn renew(
+    api: &dyn Api,
+    name: &str,
+    owner: Option<Value>,
+    held: Option<Object>,
+    now: Timestamp,
+) -> Reply<Object> {
     let at = LEASES.named(NAMESPACE, name);
     let held = match held {
         Some(lease) => Some(lease),
@@ -51,12 +58,38 @@ pub async fn renew(api: &dyn Api, name: &str, owner: Option<Value>, held: Option
             found => Some(found?),
         },
     };
-    let renew_time = Timestamp::now().to_micro_time();
     let new = || json!({"apiVersion": LEASES.api_version, "kind": "Lease", "metadata": {"name": name}});
     let mut lease = held.as_ref().map_or_else(new, Object::to_value);
+    let renew_time = renew_time(&lease, now).to_micro_time();
     lease["spec"] = json!({"holderIdentity": name, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": renew_time});
     if let Some(owner) = owner {
         lease["metadata"]["ownerReferences"] = vec![owner].into();
     }
     if held.is_some() { api.update(&at, &lease).await } else { api.create(&LEASES.within(NAMESPACE), &lease).await }
+}
+
+/// Kubernetes overlooks a renewal that is not later than the last. After a clock went back, it would take the node for
+/// dead and evict its pods.
+fn renew_time(lease: &Value, now: Timestamp) -> Timestamp {
+    let Some(last) = lease["spec"]["renewTime"].as_str().and_then(Timestamp::parse) else { return now };
+    let nanos = last.nanos + 1000;
+    now.max(Timestamp { seconds: last.seconds + i64::from(nanos / 1_000_000_000), nanos: nanos % 1_000_000_000 })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn each_renewal_is_later_than_the_last() {
+        let now = Timestamp::parse("2030-01-01T00:00:00Z").unwrap();
+        for (last, want) in [
+            ("", "2030-01-01T00:00:00.000000Z"),
+            ("1970-01-01T00:00:09.000000Z", "2030-01-01T00:00:00.000000Z"),
+            ("2030-01-01T00:00:00.000000Z", "2030-01-01T00:00:00.000001Z"),
+            ("2040-01-01T00:00:00.999999Z", "2040-01-01T00:00:01.000000Z"),
+        ] {
+            assert_eq!(renew_time(&json!({"spec": {"renewTime": last}}), now).to_micro_time(), want);
+        }
+    }
 }

@@ -14,7 +14,6 @@ use super::signing::{self, APPROVAL_WAIT, Purpose};
 use crate::api::x509::{self, Summary};
 use crate::api::{Remote, Reply, Retry};
 use crate::net::tls::{self, MAX_PEM_BYTES};
-use crate::sys::clock::Timestamp;
 use crate::sys::pool::DISK;
 use crate::sys::{Context, files, sha256_hex};
 
@@ -43,7 +42,7 @@ async fn keep_current(remote: &Remote, serving: &ServingCertificate, name: &str,
     let (to, share, mut retry, mut key) = ("get a serving certificate", renewal_share(), Retry::default(), None);
     let mut held = kept(&serving.file, &heading);
     loop {
-        let due = held.as_ref().map(|held| renewal_time(held, share).since(Timestamp::now())).unwrap_or_default();
+        let due = held.as_ref().map(|held| renewal_time(held, share).since(remote.now())).unwrap_or_default();
         if !due.is_zero() {
             Timer::after(due.min(RECHECK)).await;
             continue;
@@ -54,7 +53,7 @@ async fn keep_current(remote: &Remote, serving: &ServingCertificate, name: &str,
                 retry.succeeded(to);
                 log::info!("the node has a new serving certificate, valid until {}", new.not_after);
                 // The signer dates a certificate back, so a short-lived one is due as soon as it comes.
-                let left = new.not_after.since(Timestamp::now());
+                let left = new.not_after.since(remote.now());
                 (held, key) = (Some(new), None);
                 Timer::after(if left.is_zero() { RECHECK } else { RECHECK.min(left / 2) }).await;
             }

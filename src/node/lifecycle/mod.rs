@@ -121,6 +121,8 @@ pub struct Lifecycle {
     actions: Vec<Action>,
     deadline: Option<Uptime>,
     changed: bool,
+    /// The record as it stood when a pod with a deadline was halted.
+    parting: Option<Box<State>>,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -158,6 +160,7 @@ impl Lifecycle {
             actions: Vec::new(),
             deadline: None,
             changed: true,
+            parting: None,
         };
         life.add_slots();
         for index in 0..life.activities.len() {
@@ -181,7 +184,11 @@ impl Lifecycle {
 
     /// What the record on disk should hold. That of a pod that is leaving or halted stays as it was.
     pub fn lasting(&self) -> Option<State> {
-        matches!(self.cause(), None | Some(Cause::Finished)).then(|| self.state.lasting(&self.pod))
+        match self.cause() {
+            None | Some(Cause::Finished) => Some(self.state.lasting(&self.pod)),
+            Some(Cause::Halted) => self.parting.as_deref().cloned(),
+            Some(_) => None,
+        }
     }
 
     /// Whether the pod has ended, and its sandbox and volumes are gone.

@@ -24,6 +24,8 @@ views! {
         start_time: Timestamp,
         /// When the pod was taken on, in this boot.
         accepted: Uptime,
+        /// The seconds of its deadline that were used up before `accepted`, in boots that ended with a stop.
+        spent: i64,
         has_sandbox: bool,
         pod_ip: String,
         /// Of the other family, if the network gives both.
@@ -222,6 +224,7 @@ impl State {
         });
         Self {
             start_time: self.start_time,
+            spent: self.spent,
             slots: slots.collect(),
             ending: self.ending.clone().filter(|ending| !ending.reason.is_empty()),
             outcome: self.outcome,

@@ -29,6 +29,11 @@ impl Lifecycle {
     /// Asking again can shorten the grace period, and never lengthens it.
     pub(super) fn end(&mut self, cause: Cause, now: Now) {
         let deadline = now.uptime + self.grace();
+        if cause == Cause::Halted && self.state.ending.is_none() && self.pod.spec.active_deadline_seconds.is_some() {
+            let accepted = std::mem::replace(&mut self.state.accepted, now.uptime);
+            self.state.spent = self.state.spent.saturating_add(now.uptime.seconds() - accepted.seconds());
+            self.parting = Some(Box::new(self.state.lasting(&self.pod)));
+        }
         let ending = self.state.ending.get_or_insert(Ending { cause, deadline, ..Ending::default() });
         ending.deadline = ending.deadline.min(deadline);
         // A halt leaves a pod that was ending anyway to end as it would have.
@@ -65,7 +70,8 @@ impl Lifecycle {
             mains_done &= role != Role::Main || done;
             init_failed |= role == Role::Init && done && slot.exit_code() != Some(0);
         }
-        let limit = pod.spec.active_deadline_seconds.map(|limit| self.state.accepted + seconds(limit));
+        let left = pod.spec.active_deadline_seconds.map(|limit| seconds(limit.saturating_sub(self.state.spent)));
+        let limit = left.map(|left| self.state.accepted + left);
         if mains_done || init_failed {
             self.end(Cause::Finished, now);
         } else if limit.is_some_and(|limit| self.due(limit, now)) {

@@ -44,9 +44,10 @@ impl Access {
     }
 
     pub async fn check(&self, certificate: Option<&x509::Summary>, request: &Request) -> Result<(), Refusal> {
-        let user = match certificate.and_then(|certificate| certificate_user(certificate, Timestamp::now())) {
+        let now = Timestamp::now();
+        let user = match certificate.and_then(|certificate| certificate_user(certificate, now)) {
             Some(user) => user,
-            None => self.token_user(request).await?.ok_or_else(|| Refusal::new(401, "Unauthorized"))?,
+            None => self.token_user(request).await?.ok_or_else(|| unauthorized(certificate, now))?,
         };
         let (verb, subresources) = needs(request)?;
         let specs: Vec<Value> = subresources.iter().map(|subresource| self.spec(&user, verb, subresource)).collect();
@@ -122,6 +123,16 @@ fn certificate_user(certificate: &x509::Summary, now: Timestamp) -> Option<Value
     is_valid.then(|| json!({"username": certificate.common_name.as_str(), "groups": Value::from_iter(groups)}))
 }
 
+fn unauthorized(certificate: Option<&x509::Summary>, now: Timestamp) -> Refusal {
+    let why = match certificate.map(|certificate| certificate.not_after) {
+        Some(end) if end.seconds < now.seconds => {
+            format!(": the client's certificate expired at {end}, and the node's clock says {now}")
+        }
+        _ => String::new(),
+    };
+    Refusal::new(401, format!("Unauthorized{why}"))
+}
+
 /// The verb, and the subresources of this Node of which the user needs one.
 fn needs(request: &Request) -> Result<(&'static str, &'static [&'static str]), Refusal> {
     let verb = match request.method.as_str() {
@@ -195,6 +206,8 @@ mod tests {
         let user = json!({"username": "u", "groups": ["g", "system:authenticated"]});
         assert_eq!(certificate_user(&named, at(5)), Some(user));
         assert_eq!((certificate_user(&named, at(6)), certificate_user(&nameless, at(5))), (None, None));
+        assert!(unauthorized(Some(&named), at(6)).message.ends_with("the node's clock says 1970-01-01T00:00:06Z"));
+        assert_eq!(unauthorized(Some(&nameless), at(5)).message, "Unauthorized");
     }
 
     #[test]

@@ -110,8 +110,12 @@ async fn connection(
 impl Server {
     fn handshake_failed(&self, peer: IpAddr, error: &std::io::Error) {
         if let Some(rustls::Error::InvalidCertificate(cause)) = error.get_ref().and_then(|inner| inner.downcast_ref()) {
-            let advice = "If that is the API server, check --client-ca-file and this machine's clock";
-            self.complain(peer, &format!("its certificate is not accepted: {cause}. {advice}"));
+            let advice = "If that is the API server, check --client-ca-file";
+            let other = || format!("its certificate is not accepted: {cause}. {advice}");
+            self.complain(
+                peer,
+                &crate::net::tls::explain_dates("its", cause).map_or_else(other, |why| why.to_string()),
+            );
         }
     }
 

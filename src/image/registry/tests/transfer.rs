@@ -7,6 +7,7 @@ use smol::future::{block_on, or, poll_once};
 use super::*;
 use crate::image::{Credentials, Reference};
 use crate::net::http::testing::response;
+use crate::sys::clock::Timestamp;
 
 fn large_image() -> Blobs {
     Blobs::image(&[noise(200_000)])
@@ -77,7 +78,7 @@ fn an_interrupted_pull_is_cleared_by_removal_or_after_a_week() {
     assert!(bench.remove(&app(&server)) && bench.stored("work").is_empty());
     bench.pull(&app(&server)).unwrap_err();
     for dir in bench.stored("work") {
-        let long_ago = std::time::SystemTime::now() - Duration::from_secs(8 * 24 * 3600);
+        let long_ago = std::time::UNIX_EPOCH + Timestamp::now().since(Timestamp::from_seconds(8 * 24 * 3600));
         std::fs::File::open(dir).unwrap().set_modified(long_ago).unwrap();
     }
     bench.pull(&app(&registry(&small_image(), |_, reply| reply))).unwrap();

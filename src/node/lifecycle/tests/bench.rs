@@ -18,6 +18,8 @@ pub struct Bench {
     pub life: Lifecycle,
     pub deadline: Option<Uptime>,
     pub healthy: bool,
+    /// What the wall clock would have shown at the start.
+    pub booted_at: i64,
     pub saves: u32,
     pub disk_writes: u32,
     pub loses_signals: bool,
@@ -42,6 +44,7 @@ impl Bench {
             life: Lifecycle::new(pod.clone(), State::begin(&pod, None, &[], now.wall, BOOT), now),
             deadline: None,
             healthy: true,
+            booted_at: 0,
             saves: 0,
             disk_writes: 0,
             loses_signals: false,
@@ -57,7 +60,7 @@ impl Bench {
     }
 
     fn now(&self) -> Now {
-        Now { uptime: self.uptime, wall: Timestamp::from_seconds(self.elapsed().cast_signed()) }
+        Now { uptime: self.uptime, wall: Timestamp::from_seconds(self.booted_at + self.elapsed().cast_signed()) }
     }
 
     fn elapsed(&self) -> u64 {

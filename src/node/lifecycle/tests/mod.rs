@@ -162,6 +162,50 @@ fn the_deadline_fails_the_pod_once_its_containers_have_stopped() {
 }
 
 #[test]
+fn the_deadline_keeps_the_time_before_each_stop_of_the_node_but_not_before_a_power_cut() {
+    let mut bench = Bench::new(json!({"activeDeadlineSeconds": 100, "containers": [{"name": "a"}]}));
+    for is_orderly in [true, false, true] {
+        bench.pass(30);
+        if is_orderly {
+            bench.give(Input::End(Cause::Halted));
+            bench.exit("a", 0);
+        }
+        bench.reboot();
+    }
+    bench.take_trace();
+    bench.pass(40);
+    assert_eq!(bench.take_trace(), ["130 signal a 15"]);
+}
+
+#[test]
+fn no_setting_of_the_clock_moves_a_back_off_a_deadline_or_a_grace_period() {
+    let trace = |settings: [i64; 3]| {
+        let mut bench = Bench::new(json!({"activeDeadlineSeconds": 60, "containers": [{"name": "a"}]}));
+        bench.exit("a", 1);
+        bench.exit("a", 1);
+        for (booted_at, seconds) in settings.into_iter().zip([20, 50, 50]) {
+            bench.booted_at = booted_at;
+            bench.restart_agent();
+            bench.pass(seconds);
+        }
+        bench.take_trace()
+    };
+    // A new agent repeats the signal.
+    let want = [
+        "0 launch a",
+        "0 launch a",
+        "10 launch a",
+        "60 signal a 15",
+        "70 signal a 15",
+        "90 signal a 9",
+        "90 tear down",
+    ];
+    for settings in [[0; 3], [1_800_000_000, 1_500_000_000, 4_000_000_000], [4_000_000_000, 1_800_000_000, -60]] {
+        assert_eq!(trace(settings), want, "{settings:?}");
+    }
+}
+
+#[test]
 fn after_a_reboot_only_unfinished_work_that_may_be_repeated_runs_again() {
     for (policy, want, phase) in [
         ("Always", &["0 launch i", "0 launch a", "0 launch b"][..], Phase::Running),
