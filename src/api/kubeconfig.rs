@@ -66,7 +66,7 @@ impl Kubeconfig {
     }
 
     /// Relative paths start from `dir`.
-    pub(super) fn parse(bytes: &[u8], dir: &Path) -> Result<Self> {
+    pub fn parse(bytes: &[u8], dir: &Path) -> Result<Self> {
         let config = manifest::values(bytes)?.into_iter().next().unwrap_or_default();
         let current = text(&config, "current-context")?.ok_or_else(|| {
             Error::new("it has no current-context").remedy("Choose one with `kubectl config use-context`.")

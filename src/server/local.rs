@@ -5,6 +5,7 @@ use std::rc::Rc;
 use smol::Async;
 
 use super::http::{self, Refusal, Request, Response, Seat, Seats, Service, TEXT};
+use super::node::metrics;
 use super::routes;
 use super::wire::Wire;
 use crate::node::Node;
@@ -49,6 +50,7 @@ impl Service for Local {
             self.seat.trust()?;
             match route {
                 ("GET", ["events"]) => Ok(routes::list("EventList", &mut self.node.events().list().into_iter())),
+                ("GET", ["metrics"]) => Ok(Response::Whole(TEXT, metrics::agent(&self.node).into_bytes())),
                 _ => routes::answer(&self.node, request).await,
             }
         })

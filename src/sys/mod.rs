@@ -11,6 +11,7 @@ pub mod dirs;
 mod error;
 pub mod files;
 mod hash;
+pub mod heap;
 pub mod inotify;
 pub mod lease;
 pub mod mount;

@@ -13,6 +13,8 @@ pub static DISK: Pool = Pool::new("disk", 4);
 
 /// Starts a named thread with a small stack.
 pub fn spawn_thread(name: &str, work: Box<dyn FnOnce() + Send>) -> Result<std::thread::JoinHandle<()>> {
+    #[cfg(test)]
+    let work = super::heap::testing::inherit(work);
     let builder = std::thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES);
     builder.spawn(work).context(|| format!("cannot start the {name} thread"))
 }

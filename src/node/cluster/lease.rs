@@ -79,6 +79,10 @@ fn renew_time(lease: &Value, now: Timestamp) -> Timestamp {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::api::kubeconfig::Kubeconfig;
+    use crate::net::http::testing::{Reply, SelfSigned, Server};
+    use crate::sys::heap::testing::assert_allocates_at_most;
+    use crate::sys::task::block_on;
 
     #[test]
     fn each_renewal_is_later_than_the_last() {
@@ -91,5 +95,25 @@ mod tests {
         ] {
             assert_eq!(renew_time(&json!({"spec": {"renewTime": last}}), now).to_micro_time(), want);
         }
+    }
+
+    #[test]
+    fn a_renewal_allocates_no_more_than_recorded() {
+        let server = Server::start(SelfSigned::new("api.test", |_| ()).server(&[]), |request| match &*request.method {
+            "GET" => Reply::with(404, &[], b"{}"),
+            _ => Reply::with(200, &[], &request.body),
+        });
+        let cluster = json!({"server": format!("https://{}", server.address()), "insecure-skip-tls-verify": true});
+        let config = json!({
+            "current-context": "c",
+            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+            "clusters": [{"name": "c", "cluster": cluster}],
+        });
+        let remote = Remote::new(Kubeconfig::parse(config.to_string().as_bytes(), "/".as_ref()).unwrap()).reserved();
+        let (owner, mut held) = (json!({"apiVersion": "v1", "kind": "Node", "name": "n", "uid": "1"}), None);
+        assert_allocates_at_most(175, || {
+            held = Some(block_on(renew(&remote, "n", Some(owner.clone()), held.take(), Timestamp::now())).unwrap());
+        });
+        assert_eq!(server.requests().last().unwrap().method, "PUT");
     }
 }

@@ -62,6 +62,18 @@ fn http_outcomes() {
 }
 
 #[test]
+fn a_passing_probe_allocates_no_more_than_recorded() {
+    let server = Server::start(None, |_| Reply::with(200, &[], b"ok"));
+    for (recorded, probe) in [(46, json!({"httpGet": {"port": "web"}})), (14, json!({"tcpSocket": {"port": "web"}}))] {
+        let probe = Probe::read(&probe).unwrap();
+        with_target(server.port, |target| {
+            let pass = || assert_eq!(block_on(network_probe(target, &probe, 120)), Ok(Outcome::Success));
+            crate::sys::heap::testing::assert_allocates_at_most(recorded, pass);
+        });
+    }
+}
+
+#[test]
 fn a_request_carries_the_pods_text_as_text() {
     let server = Server::start(None, |_| Reply::with(200, &[], b""));
     let get = |headers: &[(&str, &str)]| {

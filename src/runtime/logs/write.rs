@@ -32,6 +32,11 @@ pub fn create(path: &Path) -> Result<File> {
     File::options().append(true).create(true).mode(0o640).open(path).cannot("create", path)
 }
 
+/// It has room for any year.
+fn prefix(stream: usize, now: Timestamp) -> heapless::String<64> {
+    heapless::format!("{now:#} {} ", STREAMS[stream]).unwrap_or_default()
+}
+
 impl Writer {
     /// The file is opened when there is something to write.
     pub fn new(spec: LogSpec) -> Self {
@@ -40,10 +45,14 @@ impl Writer {
 
     /// Takes output from stream 0, standard output, or 1, standard error.
     pub fn write(&mut self, stream: usize, bytes: &[u8], now: Timestamp) {
-        let prefix = format!("{now:#} {} ", STREAMS[stream]);
+        let prefix = prefix(stream, now);
         let mut batch = Batch::new();
         let mut line = std::mem::take(&mut self.unfinished[stream]);
         for piece in bytes.split_inclusive(|byte| *byte == b'\n') {
+            if let Some(text) = piece.strip_suffix(b"\n").filter(|text| line.is_empty() && text.len() <= MAX_LINE) {
+                self.add(&mut batch, &prefix, b"F ", text.strip_suffix(b"\r").unwrap_or(text));
+                continue;
+            }
             line.extend_from_slice(piece);
             let whole = line.strip_suffix(b"\n").map(|text| text.strip_suffix(b"\r").unwrap_or(text));
             let mut rest = whole.unwrap_or(&line);
@@ -67,7 +76,7 @@ impl Writer {
         let line = std::mem::take(&mut self.unfinished[stream]);
         if !line.is_empty() {
             let mut batch = Batch::new();
-            self.add(&mut batch, &format!("{now:#} {} ", STREAMS[stream]), b"P ", &line);
+            self.add(&mut batch, &prefix(stream, now), b"P ", &line);
             self.flush(&mut batch);
         }
     }
@@ -176,6 +185,14 @@ mod tests {
         log.finish(0, Timestamp::default());
         let text = fs::read_to_string(dir.path().join("0.log")).unwrap();
         assert_eq!(text.replace(PREFIX, ""), "stderr F oops\nstdout F ab\nstdout F \nstdout P last\n");
+    }
+
+    #[test]
+    fn a_line_allocates_nothing() {
+        let dir = tempfile::tempdir().unwrap();
+        let mut log = writer(dir.path(), 1 << 20, 2);
+        crate::sys::heap::testing::assert_allocates_at_most(0, || log.write(0, b"ahoy\n", Timestamp::now()));
+        assert!(fs::read_to_string(dir.path().join("0.log")).unwrap().ends_with("Z stdout F ahoy\n"));
     }
 
     #[test]

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::node::Node;
 use crate::node::stats::{self, Consumer, Stats};
 use crate::sys::clock::Timestamp;
-use crate::sys::{KUBERNETES_VERSION, VERSION};
+use crate::sys::{KUBERNETES_VERSION, VERSION, heap};
 
 /// `/stats/summary`. A figure that the kernel does not count is left out.
 pub fn summary(stats: &Stats) -> String {
@@ -116,6 +116,11 @@ pub fn agent(node: &Node) -> String {
     let build = labels(&[("kubernetes_version", KUBERNETES_VERSION), ("version", VERSION)]);
     let mut add = |name, help, samples: &[String]| family(&mut text, name, help, samples);
     add("coracle_build_info", "The agent's version", &[build + " 1"]);
+    add(
+        "coracle_heap_allocations_total",
+        "Heap blocks that the agent asked for",
+        &[format!(" {}", heap::allocations())],
+    );
     add("kubelet_node_name", "The node's name", &[labels(&[("node", &node.facts().name)]) + " 1"]);
     add("kubelet_running_containers", "Containers by state", &[in_state("exited", false), in_state("running", true)]);
     add("kubelet_running_pods", "Pods with a container running", &[format!(" {running_pods}")]);

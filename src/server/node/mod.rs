@@ -2,7 +2,7 @@
 
 mod access;
 mod certificate;
-mod metrics;
+pub(super) mod metrics;
 
 use std::cell::Cell;
 use std::net::{IpAddr, Ipv4Addr, SocketAddr, TcpStream};
