@@ -180,9 +180,10 @@ impl Churn {
             assert_eq!(addresses.len(), running.len(), "an address is shared: {}", seen() as String);
             let id = |pod: &&Value| container_status(pod, "main")["containerID"].as_str().unwrap().to_owned();
             let mut allowed: Vec<_> = running.iter().map(|pod| id(pod).rsplit('/').next().unwrap().into()).collect();
-            allowed.extend(["/keeper\n".to_owned(), "/pause-".to_owned()]);
+            allowed.push("/pause-".to_owned());
             let pauses = wanted().filter(|one| one.kind == Kind::Laden).count();
-            let others = self.node.processes().into_iter().filter(|pid| *pid != self.node.agent().pid());
+            let own = [self.node.agent().pid(), keeper(&self.node)];
+            let others = self.node.processes().into_iter().filter(|pid| !own.contains(pid));
             let cgroups: Vec<_> =
                 others.filter_map(|pid| fs::read_to_string(format!("/proc/{pid}/cgroup")).ok()).collect();
             match cgroups.iter().find(|cgroup| !allowed.iter().any(|part| cgroup.contains(part))) {
