@@ -88,10 +88,11 @@ stage_daemonset-sync() {
 
 stage_service() {
     need_binaries x86_64
-    need_debs systemd procps iproute2
+    need_debs systemd procps iproute2 busybox-static
     apt-get -qq -o DPkg::Lock::Timeout=600 update # OpenRC is downloaded
     tests/service/run systemd dist/coracle-x86_64
     tests/service/run openrc dist/coracle-x86_64
+    tests/service/run card dist/coracle-x86_64
 }
 
 stage_idle() {
