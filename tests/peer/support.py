@@ -145,6 +145,7 @@ class Peer:
             lab("node-stop", node.name, check=False)
             shutil.rmtree(node.sandbox.dir, ignore_errors=True)
         if PKI.exists():
+            lab("registry", "start")
             lab("apiserver", "start")
             self.kubectl("delete", "namespace", self.namespace, "--wait=false")
             self.kubectl("delete", "nodes", "--all")
