@@ -1,5 +1,6 @@
 //! One pull or import under way: its limits, its progress, and the means to cancel it from another thread.
 
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -59,11 +60,14 @@ pub struct Job {
     /// Closed to cancel.
     alive: (Sender<()>, Receiver<()>),
     agents: Mutex<Vec<ureq::Agent>>,
+    /// A registry has said what the name of a stored image stands for now.
+    pub is_answered: AtomicBool,
 }
 
 impl Job {
     pub fn new(limits: Limits, report: Report) -> Self {
-        Self { limits, report, layer: Mutex::default(), alive: async_channel::bounded(1), agents: Mutex::default() }
+        let (layer, agents, is_answered) = Default::default();
+        Self { limits, report, layer, alive: async_channel::bounded(1), agents, is_answered }
     }
 
     pub fn cancel(&self) {

@@ -24,6 +24,7 @@ use std::fmt;
 use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 pub use credentials::Credentials;
 use job::{Job, Limits};
@@ -32,6 +33,7 @@ use record::{Access, Record};
 pub use reference::Reference;
 pub use settings::RegistrySettings;
 
+use crate::sys::clock::timeout;
 use crate::sys::dirs::Dirs;
 use crate::sys::{Error, Result, printable};
 
@@ -40,6 +42,9 @@ pub const HOST: &str = "host";
 
 /// How many layers are downloaded or unpacked at once. Each may hold a decompression window in memory.
 const PARALLEL_LAYERS: usize = 3;
+
+/// How long a pod that could use the stored image waits for a word from the registry.
+const PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Image {
@@ -110,7 +115,8 @@ impl fmt::Display for PullError {
     }
 }
 
-/// The node's images. Other processes may use the same store at the same time. All but `pull` blocks on the disk.
+/// The node's images. Other processes may use the same store at the same time. All but
+/// `pull_unless_silent` blocks on the disk.
 #[derive(Clone)]
 pub struct Images(Arc<Inner>);
 
@@ -166,13 +172,26 @@ impl Images {
 
     /// Asks the registry even if the image is stored. Callers that want the same image with the same logins share
     /// one pull, on a thread of its own, which is cancelled when the last of them drops this future.
-    pub async fn pull(&self, name: &Reference, credentials: &Credentials) -> Result<Image, PullError> {
+    ///
+    /// A caller that `can_do_without` waits only briefly for a registry that says nothing. The pull then goes on
+    /// alone, so that behind a slow link the next start has the new image.
+    pub async fn pull_unless_silent(
+        &self,
+        name: &Reference,
+        credentials: &Credentials,
+        can_do_without: &dyn Fn() -> bool,
+    ) -> Result<Image, PullError> {
         if name.is_host() {
             let images = self.clone();
             return Ok(crate::sys::pool::DISK.run(move || images.host()).await?);
         }
         let logins = credentials.matching(name.registry(), name.repository());
         let pull = sharing::join(&self.0, name, logins)?;
+        if timeout(PATIENCE, pull.outcome()).await.is_none() && !pull.is_answered() && can_do_without() {
+            crate::sys::task::spawn(async move { drop(pull.outcome().await) }).detach();
+            let cause = format!("{} gave no answer within {} s", name.registry(), PATIENCE.as_secs());
+            return Err(PullError::unreachable(Error::new(cause)));
+        }
         Ok(self.image(pull.outcome().await?))
     }
 

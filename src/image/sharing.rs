@@ -1,5 +1,6 @@
 //! Lets the pods that want one image share one pull, which lasts as long as any of them still waits.
 
+use std::sync::atomic::Ordering;
 use std::sync::{Arc, Mutex, Weak};
 
 use smol::lock::OnceCell;
@@ -24,6 +25,10 @@ pub struct Pull {
 impl Pull {
     pub async fn outcome(&self) -> Result<Record, PullError> {
         self.outcome.wait().await.clone()
+    }
+
+    pub fn is_answered(&self) -> bool {
+        self.job.is_answered.load(Ordering::Relaxed)
     }
 }
 

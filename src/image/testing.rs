@@ -230,7 +230,7 @@ impl Bench {
     }
 
     pub fn pull_as(&self, name: &str, credentials: &Credentials) -> Result<Image, PullError> {
-        smol::future::block_on(self.images.pull(&Reference::parse(name).unwrap(), credentials))
+        smol::future::block_on(self.images.pull_unless_silent(&Reference::parse(name).unwrap(), credentials, &|| false))
     }
 
     pub fn import(&self, archive: &[u8], name: Option<&str>) -> Result<Vec<Image>> {

@@ -40,7 +40,9 @@ pub async fn image_for(ctx: &PodContext, images: &Images, container: &Container)
     let credentials = prepare::pull_credentials(ctx).await;
     ctx.events.normal(&subject, "Pulling", format!("Pulling image {name:?}"));
     let began = Uptime::now();
-    let error = match images.pull(&reference, &credentials).await {
+    let stored = stored.filter(|_| ctx.facts.settings.cached_image_fallback);
+    let is_usable = || stored.as_ref().is_some_and(|image| images.usable_offline(image, &credentials));
+    let error = match images.pull_unless_silent(&reference, &credentials, &is_usable).await {
         Ok(image) => {
             let millis = Uptime::now().since(began).as_millis();
             let took = format!("{}.{:03}s", millis / 1000, millis % 1000);
@@ -50,8 +52,8 @@ pub async fn image_for(ctx: &PodContext, images: &Images, container: &Container)
         }
         Err(error) => error,
     };
-    let may_fall_back = error.is_unreachable() && ctx.facts.settings.cached_image_fallback;
-    if let Some(image) = stored.filter(|image| may_fall_back && images.usable_offline(image, &credentials)) {
+    let may_fall_back = error.is_unreachable() && is_usable();
+    if let Some(image) = stored.filter(|_| may_fall_back) {
         let message = format!("Using the stored copy of image {name:?}, since its registry is out of reach: {error}");
         ctx.events.warning(&subject, "UsingCachedImage", message);
         return Ok(image);

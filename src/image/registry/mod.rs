@@ -11,6 +11,7 @@ mod wire;
 
 use std::fs::File;
 use std::path::Path;
+use std::sync::atomic::Ordering;
 
 use client::Ask;
 pub use client::Quiet;
@@ -55,6 +56,7 @@ impl Inner {
         // Docker Hub's rate limit does not count a HEAD.
         if let Some(known) = &known {
             let head = session.request("manifests", name.version(), Ask { method: "HEAD", ..ask })?;
+            session.job.is_answered.fetch_or(head.status() == 200, Ordering::Relaxed);
             if head.status() == 200 && head.header("docker-content-digest") == known.digest.as_str() {
                 return self.confirm(known, session);
             }

@@ -101,7 +101,8 @@ fn a_pull_is_shared_and_ends_with_its_last_caller() {
         layer_faults(&blobs, |number, reply| if number == 0 { Reply::Stall(truncated(reply, 0)) } else { reply });
     let bench = Bench::new().restarted("", |_, limits| limits.read_timeout = Duration::from_secs(3600));
     let (name, credentials) = (Reference::parse(&app(&server)).unwrap(), Credentials::default());
-    let [mut first, mut second] = [(); 2].map(|()| Box::pin(bench.images.pull(&name, &credentials)));
+    let [mut first, mut second] =
+        [(); 2].map(|()| Box::pin(bench.images.pull_unless_silent(&name, &credentials, &|| false)));
     assert!(block_on(poll_once(&mut first)).is_none() && block_on(poll_once(&mut second)).is_none());
     assert_eq!(server.stalls.recv_blocking(), Ok(false));
     drop(first);
