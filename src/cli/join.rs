@@ -8,6 +8,8 @@ use crate::config::Source;
 use crate::model::{Taint, TaintEffect};
 use crate::node::Node;
 use crate::node::cluster::{self, Credentials, ServingCertificate};
+use crate::node::kept::Kept;
+use crate::node::objects::Objects;
 use crate::server;
 use crate::sys::dirs::Dirs;
 use crate::sys::task::Task;
@@ -18,6 +20,7 @@ pub struct ClusterFlags {
     pub bootstrap_kubeconfig: Option<PathBuf>,
     pub rotate_certificates: bool,
     pub rotate_server_certificates: bool,
+    pub offline_start: bool,
     /// To register with.
     pub taints: Vec<Taint>,
     pub pod_routes: bool,
@@ -34,6 +37,7 @@ impl Default for ClusterFlags {
             bootstrap_kubeconfig: None,
             rotate_certificates: true,
             rotate_server_certificates: false,
+            offline_start: true,
             taints: Vec::new(),
             pod_routes: true,
             routed_nodes: String::new(),
@@ -67,11 +71,15 @@ pub struct Link {
     credentials: Credentials,
     settings: cluster::Settings,
     server: server::node::Settings,
+    kept: Option<Rc<Kept>>,
 }
 
 /// `None` if the flags name no cluster. Reads files, and never waits for the network.
 pub fn connect(flags: &ClusterFlags, dirs: &Dirs, node_name: &str) -> Result<Option<Link>> {
     let (kubeconfig, bootstrap) = (flags.kubeconfig.as_deref(), flags.bootstrap_kubeconfig.as_deref());
+    if !flags.is_chosen() || !flags.offline_start {
+        Kept::erase(&dirs.state);
+    }
     if !flags.is_chosen() {
         return Ok(None);
     }
@@ -86,12 +94,17 @@ pub fn connect(flags: &ClusterFlags, dirs: &Dirs, node_name: &str) -> Result<Opt
     server.signed_file = is_wanted.then(|| dirs.state.join("pki/serving-signed.pem"));
     let serving = server.signed_file.clone().map(|file| ServingCertificate { file, authority });
     let settings = cluster::Settings { taints, routed_nodes, port: server.port, serving };
-    Ok(Some(Link { credentials, settings, server }))
+    let kept = flags.offline_start.then(|| Rc::new(Kept::open(&dirs.state, &credentials.membership)));
+    Ok(Some(Link { credentials, settings, server, kept }))
 }
 
 impl Link {
     pub fn api(&self) -> Rc<dyn Api> {
         Rc::new(self.credentials.remote())
+    }
+
+    pub fn objects(&self) -> Objects {
+        Objects::of_cluster(self.api(), self.kept.clone())
     }
 
     /// The node registers with the labels that its facts have now. Dropping the tasks leaves the cluster be.

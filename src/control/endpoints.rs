@@ -86,7 +86,7 @@ fn selector(service: &Value) -> StringMap {
 }
 
 /// With their names. Pods share a slice if their ports have the same numbers.
-fn slices(service: &Object, pods: &mut dyn Iterator<Item = &Object>) -> Vec<(String, Value)> {
+pub fn slices(service: &Object, pods: &mut dyn Iterator<Item = &Object>) -> Vec<(String, Value)> {
     let (value, metadata) = (service.to_value(), &service.metadata);
     let (selector, spec) = (selector(&value), &value["spec"]);
     if selector.is_empty() {

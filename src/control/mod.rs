@@ -8,7 +8,7 @@ mod collector;
 mod cronjob;
 pub mod daemonset;
 mod deployment;
-mod endpoints;
+pub mod endpoints;
 mod job;
 pub mod leader;
 pub mod namespaces;

@@ -6,6 +6,7 @@ pub mod devices;
 mod facts;
 mod handle;
 mod home;
+pub mod kept;
 mod ledger;
 mod lifecycle;
 pub mod machine;

@@ -7,7 +7,7 @@ import stat
 from pathlib import Path
 
 from joining import Relay, await_renewal, items, kubeconfig, ready, running, static_pod, write_manifest
-from support import NODE_IP, PKI, Doc, Node, Peer, run, wait_for
+from support import NODE_IP, PKI, Doc, Node, Peer, lab, run, wait_for
 
 # With no allocation, these nodes also show that the configured subnet is used.
 LAB_ENV = {"LAB_KCM_FLAGS": "--cluster-signing-duration=30s --allocate-node-cidrs=false"}
@@ -80,13 +80,19 @@ def test_a_certificate_that_expired_while_the_node_was_off_is_replaced(peer: Pee
     token = BootstrapToken(peer)
     token.grant()
     node = peer.start_node(*token.flags)
+    peer.run_pod("kept", SLEEP)
     node.stop()
     wait_for("the certificate to expire", lambda: has_expired(node.state / "pki/client.pem"))
 
     node.start(token.flags[1], wait=False)
     wait_for("advice", lambda: "give --bootstrap-kubeconfig" in node.log())
+    wait_for("the pod to run while the server turns the node away", lambda: running(node)["kept"])
     node.stop()
-    node.start(*token.flags)
+    lab("apiserver", "stop")
+    node.start(*token.flags, wait=False)
+    kept = wait_for("the pod to run with no server", lambda: running(node)["kept"])
+    lab("apiserver", "start")
+    wait_for("its status", lambda: peer.get("pod/kept")["status"]["containerStatuses"][0]["containerID"] == kept)
     peer.run_pod("web", SLEEP)
     await_renewal(peer)
     assert token.requests() == 2

@@ -55,6 +55,7 @@ def test_pods_run_through_offers(peer: Peer) -> None:
     wait_for("the condition", lambda: conditions(peer.get("pod/elsewhere")) == {"PodScheduled": "False"})
     assert "kubernetes.io/config.mirror" in ready(peer, f"pod/shipped-{HOST}")["metadata"]["annotations"]
     wait_for("the refusal", lambda: peer.get(f"pod/nosy-{HOST}")["status"]["reason"] == "HostImageForbidden")
+    assert not (mesos.state / "kept").exists(), "no task may outlive its executor"
 
     before = running(mesos)["web"]
     peer.kubectl("set", "image", "pod/web", f"main={BUSYBOX.replace('busybox', 'layers')}")

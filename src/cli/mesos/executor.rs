@@ -78,6 +78,7 @@ async fn serve(mut options: Options, limits: Limits) -> Result<()> {
     {
         home.reset()?;
     }
+    options.cluster.offline_start = false;
     options.node_name = Some(arrival.node_name().into());
     let mut setup = Setup::new(options)?;
     let shipped = setup.home.dirs.state.join("shipped-pods");

@@ -19,7 +19,6 @@ use crate::image::RegistrySettings;
 use crate::model::validate::names;
 use crate::net;
 use crate::node::network::service_range;
-use crate::node::objects::Objects;
 use crate::node::services::Role;
 use crate::node::{Facts, Home, Node, Services, devices, machine};
 use crate::sys::clock::Timestamp;
@@ -68,12 +67,13 @@ async fn serve(options: Options) -> Result<()> {
     if agent.follow().await == Ending::Signalled || agent.halt().await? == Ending::Signalled {
         log::info!("the agent is ending and its pods keep running; `coracle stop` ends them");
     }
+    agent.node.objects().flush().await;
     Ok(())
 }
 
 /// The link itself is yet to be started.
 pub(super) async fn start_in_cluster(setup: Setup, link: &join::Link) -> Result<Agent> {
-    let mut agent = setup.start(Objects::new(Some(link.api())), None).await?;
+    let mut agent = setup.start(link.objects(), None).await?;
     let role = if agent.options.service_proxy { Role::Proxy(link.api()) } else { Role::Bystander };
     agent.tasks.push(spawn(crate::node::services::run(agent.node.clone(), role)));
     Ok(agent)

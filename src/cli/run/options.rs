@@ -49,6 +49,7 @@ Cluster:
       --kubeconfig FILE             Be a node of this cluster
       --bootstrap-kubeconfig FILE   Ask for a certificate with these credentials
       --rotate-certificates=false   Never renew the client certificate
+      --offline-start=false         Keep no pods or Secrets on disk, so that after a reboot pods wait for the server
       --service-proxy               Route the cluster's Services, in place of kube-proxy
       --register-with-taints K=V:EFFECT,...
       --address IP, --port N        The node's HTTPS server [0.0.0.0, 10250]
@@ -86,6 +87,7 @@ CORACLE_LOG=warn or debug sets how much the agent logs.
 
 const SWITCHES: &[&str] = &[
     "pod-routes",
+    "offline-start",
     "service-proxy",
     "once",
     "rotate-certificates",
@@ -178,6 +180,7 @@ impl Options {
             "kubeconfig" => self.cluster.kubeconfig = path(),
             "bootstrap-kubeconfig" => self.cluster.bootstrap_kubeconfig = path(),
             "register-with-taints" => self.cluster.taints = join::parse_taints(text)?,
+            "offline-start" => self.cluster.offline_start = parse(text)?,
             "rotate-certificates" => self.cluster.rotate_certificates = parse(text)?,
             "rotate-server-certificates" => self.cluster.rotate_server_certificates = parse(text)?,
             "address" => server.address = parse(text)?,

@@ -16,7 +16,7 @@ use crate::net::tls::MAX_PEM_BYTES;
 use crate::sys::clock::{Timestamp, Uptime, timeout};
 use crate::sys::dirs::Dirs;
 use crate::sys::pool::DISK;
-use crate::sys::{Context, Error, Result, files};
+use crate::sys::{Context, Error, Result, files, sha256_hex};
 
 /// A clock may be set at any time, so no wait that depends on it is longer.
 pub(super) const RECHECK: Duration = Duration::from_secs(600);
@@ -27,6 +27,8 @@ pub struct Credentials {
     remote: Remote,
     /// The kubeconfig's, in PEM.
     pub authority: Vec<u8>,
+    /// Differs for another server, authority or node name.
+    pub membership: String,
     node_name: String,
     bootstrap: Option<PathBuf>,
     rotate: bool,
@@ -62,7 +64,9 @@ impl Credentials {
                     .remedy("Correct the path, or give --bootstrap-kubeconfig to have the file written."));
             }
         };
-        let (authority, remote) = (config.cluster.authority(), Remote::new(config));
+        let authority = config.cluster.authority();
+        let membership = format!("{node_name} {} {}", config.cluster.server, sha256_hex(&authority));
+        let remote = Remote::new(config);
         remote.login().adopt(files::read(&pem, MAX_PEM_BYTES)?.unwrap_or_default());
         let lacking = match remote.login().certificate() {
             Err(error) if !bootstrap.is_some_and(Path::exists) => {
@@ -82,7 +86,8 @@ impl Credentials {
             }
         };
         let (node_name, bootstrap) = (node_name.into(), bootstrap.map(Path::to_owned));
-        Ok(Self { remote, authority, node_name, bootstrap, rotate, pem, unwritten: Cell::new(unwritten), lacking })
+        let unwritten = Cell::new(unwritten);
+        Ok(Self { remote, authority, membership, node_name, bootstrap, rotate, pem, unwritten, lacking })
     }
 
     pub fn remote(&self) -> Remote {

@@ -10,6 +10,7 @@ mod lease;
 mod ledger;
 mod mirror;
 mod node_status;
+mod offline;
 mod other_nodes;
 mod publisher;
 mod registration;
@@ -34,7 +35,7 @@ use super::Node;
 use crate::api::events::Subject;
 use crate::api::{Api, Remote};
 use crate::config::Source;
-use crate::model::Taint;
+use crate::model::{StringMap, Taint};
 use crate::sys::bell::Bell;
 use crate::sys::task::{Task, spawn};
 
@@ -56,10 +57,14 @@ struct Cluster {
     name: String,
     api: Rc<dyn Api>,
     is_embedded: bool,
+    /// The operator's, from before the Node's own replaced them among the facts.
+    labels: StringMap,
     /// Empty while there is no Node object.
     uid: RefCell<String>,
     /// Closed once the Node's labels and taints are among the facts.
     unregistered: Bell,
+    /// Closed once the server has listed the node's pods.
+    unlisted: Bell,
     ledger: RefCell<Ledger>,
     /// Wakes the publisher.
     ledger_changed: Bell,
@@ -75,6 +80,8 @@ impl Cluster {
         node.events().normal(&Subject::node(&name), "Starting", "Starting coracle.".into());
         let (uid, ledger, unregistered, ledger_changed, ledger_reviewed, unpublished) = Default::default();
         Rc::new(Self {
+            labels: node.facts().labels.clone(),
+            unlisted: Bell::default(),
             node,
             name,
             api,
@@ -117,6 +124,7 @@ pub fn start(node: Rc<Node>, credentials: Credentials, source: Source, mut setti
     let subnet = Subnet::restore(&node);
     let cluster = Cluster::new(node, Rc::new(remote.clone()), false);
     let (reports, subnet_task) = subnet.follow(cluster.node.clone());
+    let mut tasks = offline::start(&cluster, &source);
     let member = async move {
         credentials.obtain().await;
         let _serving = settings.serving.take().map(|own| spawn(serving::run(cluster.clone(), remote.clone(), own)));
@@ -125,7 +133,8 @@ pub fn start(node: Rc<Node>, credentials: Credentials, source: Source, mut setti
         let _tasks = cluster.serve(source, settings, reports);
         credentials.maintain().await;
     };
-    vec![subnet_task, spawn(member)]
+    tasks.extend([subnet_task, spawn(member)]);
+    tasks
 }
 
 /// The same for the node's own store, which needs no credential, lease or subnet. Returns once the store has the

@@ -27,8 +27,6 @@ const MIN_INTERVAL: Duration = Duration::from_millis(200);
 struct Registration {
     cluster: Rc<Cluster>,
     settings: Settings,
-    /// The operator's, from before the Node's own replaced them among the facts.
-    labels: StringMap,
     system_info: Value,
     served: Option<Object>,
     last_write: Uptime,
@@ -36,11 +34,11 @@ struct Registration {
 
 pub async fn run(cluster: Rc<Cluster>, settings: Settings, subnet: Sender<Report>) {
     let (node, changes) = (cluster.node.clone(), cluster.node.changes());
-    let (labels, system_info) = (node.facts().labels.clone(), machine::system_info());
+    let system_info = machine::system_info();
     let (news, latest) = async_channel::bounded(1);
     let _following = spawn(follow(cluster.clone(), news, subnet));
     let served = latest.recv().await.ok().flatten();
-    let mut own = Registration { cluster, settings, labels, system_info, served, last_write: Uptime::default() };
+    let mut own = Registration { cluster, settings, system_info, served, last_write: Uptime::default() };
     let (mut pressures, mut retry) = (Pressures::default(), Retry::default());
     loop {
         if let Ok(served) = latest.try_recv() {
@@ -88,6 +86,7 @@ async fn follow(cluster: Rc<Cluster>, news: Sender<Option<Object>>, subnet: Send
                 facts.taints = Vec::read(&value["spec"]["taints"]).unwrap_or_default();
                 facts.set_extended(node_status::extended_resources(&value["status"]));
             });
+            super::offline::keep_facts(&cluster.node);
             let report = Report::of(&value);
             if reported.replace(report) != Some(report) {
                 let _ = subnet.force_send(report);
@@ -123,7 +122,7 @@ impl Registration {
         } else {
             wanted["conditions"] = heartbeat;
             let mut object = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name.as_str()}});
-            object["metadata"]["labels"] = self.labels.to_value();
+            object["metadata"]["labels"] = self.cluster.labels.to_value();
             object["spec"]["taints"] = self.settings.taints.to_value();
             object["status"] = wanted;
             match api.create(&NODES.all(), &object).await {

@@ -24,7 +24,9 @@ pub async fn run(cluster: Rc<Cluster>, source: Source) {
             Update::Deleted(object) => (Op::Remove, vec![object]),
         };
         let pods = record(&cluster, op, objects);
+        cluster.unlisted.close();
         if op == Op::Set || !pods.is_empty() {
+            cluster.node.objects().kept().iter().for_each(|kept| kept.follow(op, &pods));
             source.send(op, pods).await;
         }
         cluster.ledger_changed.ring();

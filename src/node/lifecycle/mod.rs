@@ -258,6 +258,10 @@ impl Lifecycle {
                 self.actions.push(Action::Cancel(index));
             }
         }
+        // As on the kubelet. Controllers have replaced such a pod, perhaps while the node ran it with no server.
+        if !pod.is_static() && pod.status.phase.is_terminal() && self.state.ending.is_none() {
+            self.end(Cause::Finished, now);
+        }
         self.follow_deletion(now);
     }
 

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::rc::Rc;
 
-use crate::model::{Object, decode_base64};
+use serde_json::Value;
+
+use crate::model::decode_base64;
 use crate::sys::{Error, Result};
 
 #[derive(Default, PartialEq, Eq)]
@@ -17,10 +19,13 @@ pub struct Data {
 }
 
 impl Data {
-    pub(super) fn read(object: &Object) -> Result<Rc<Self>> {
-        let value = object.to_value();
+    /// Null stands for an object that does not exist.
+    pub(super) fn read(value: &Value) -> Result<Option<Rc<Self>>> {
+        if value.is_null() {
+            return Ok(None);
+        }
         let mut data = Self { immutable: value["immutable"] == true, ..Self::default() };
-        let (encoded, plain) = if object.kind == "Secret" {
+        let (encoded, plain) = if value["kind"] == "Secret" {
             data.secret_type = value["type"].as_str().unwrap_or("Opaque").into();
             ("data", "stringData")
         } else {
@@ -37,6 +42,6 @@ impl Data {
                 data.entries.insert(key.clone(), bytes);
             }
         }
-        Ok(Rc::new(data))
+        Ok(Some(Rc::new(data)))
     }
 }

@@ -1,6 +1,7 @@
 //! The other objects that a pod needs: from the API, or for a static pod in a cluster, from the manifest folder.
 
 mod data;
+mod offline;
 mod services;
 #[cfg(test)]
 mod tests;
@@ -15,9 +16,10 @@ pub use data::Data;
 use serde_json::{Value, json};
 use services::Services;
 use smol::Timer;
-use smol::future::yield_now;
+use smol::future::{FutureExt, yield_now};
 use smol::lock::Mutex;
 
+use super::kept::{self, Kept, Need};
 use crate::api::{self, Address, Api, Failure, Reply, Resource};
 use crate::config::apply::mark_of;
 use crate::model::{Object, Pod, Service};
@@ -31,11 +33,16 @@ const AUTHORIZER_WAITS_MS: [u64; 7] = [3, 7, 15, 40, 100, 300, 600];
 pub struct Token {
     pub text: String,
     /// From now. The server may grant less than was asked.
-    pub lifetime: Duration,
+    /// `None` for a kept token, which may have expired.
+    pub lifetime: Option<Duration>,
 }
 
 #[derive(Clone)]
-pub struct Objects(Rc<Shared>);
+pub struct Objects {
+    shared: Rc<Shared>,
+    /// Kept answers may stand in for the server's.
+    may_recall: bool,
+}
 
 struct Shared {
     api: Option<Rc<dyn Api>>,
@@ -47,6 +54,7 @@ struct Shared {
     watchers: RefCell<Vec<Sender<()>>>,
     answers: RefCell<BTreeMap<String, Weak<Slot>>>,
     services: Services,
+    kept: Option<Rc<Kept>>,
 }
 
 /// A caller must see every write that came before its call, so it shares only a request that is sent after it.
@@ -58,20 +66,24 @@ struct Slot {
     answer: Mutex<Option<(u64, Answer)>>,
 }
 
-type Answer = Result<Option<Rc<Data>>>;
+type Answer = Reply<Option<Rc<Data>>>;
 
 impl Objects {
     pub fn new(api: Option<Rc<dyn Api>>) -> Self {
-        Self::with(api, false)
+        Self::with(api, false, None)
+    }
+
+    pub fn of_cluster(api: Rc<dyn Api>, kept: Option<Rc<Kept>>) -> Self {
+        Self::with(Some(api), false, kept)
     }
 
     /// Whoever follows the store must call `announce`.
     pub fn standalone(store: Rc<dyn Api>) -> Self {
-        Self::with(Some(store), true)
+        Self::with(Some(store), true, None)
     }
 
-    fn with(api: Option<Rc<dyn Api>>, is_standalone: bool) -> Self {
-        Self(Rc::new(Shared {
+    fn with(api: Option<Rc<dyn Api>>, is_standalone: bool, kept: Option<Rc<Kept>>) -> Self {
+        let shared = Rc::new(Shared {
             api,
             is_standalone,
             folder: RefCell::default(),
@@ -79,55 +91,67 @@ impl Objects {
             watchers: RefCell::default(),
             answers: RefCell::default(),
             services: Services::new(),
-        }))
+            kept,
+        });
+        Self { shared, may_recall: true }
     }
 
     /// Replaces the manifest folder's objects.
     pub fn set_folder(&self, objects: Rc<[Object]>) {
-        self.0.folder_unread.0.close();
-        if !self.0.folder.borrow().iter().map(Object::json).eq(objects.iter().map(Object::json)) {
-            self.0.folder.replace(objects);
+        self.shared.folder_unread.0.close();
+        if !self.shared.folder.borrow().iter().map(Object::json).eq(objects.iter().map(Object::json)) {
+            self.shared.folder.replace(objects);
             self.announce();
         }
     }
 
     pub fn announce(&self) {
-        self.0.watchers.borrow_mut().retain(|watcher| !watcher.try_send(()).is_err_and(|e| e.is_closed()));
+        self.shared.watchers.borrow_mut().retain(|watcher| !watcher.try_send(()).is_err_and(|e| e.is_closed()));
     }
 
     /// Whether `changes` tells of this pod's objects. If not, they must be asked for again from time to time.
     pub fn announces_for(&self, pod: &Pod) -> bool {
-        self.0.is_standalone || pod.is_static()
+        self.shared.is_standalone || pod.is_static()
     }
 
     /// A coalescing wake-up, for this caller alone, whenever objects in the folder or the node's own store change.
     pub fn changes(&self) -> Receiver<()> {
         let (sender, receiver) = async_channel::bounded(1);
-        let mut watchers = self.0.watchers.borrow_mut();
+        let mut watchers = self.shared.watchers.borrow_mut();
         watchers.retain(|watcher| !watcher.is_closed());
         watchers.push(sender);
         receiver
     }
 
     /// `None` if there is no such ConfigMap.
-    pub async fn config_map(&self, pod: &Pod, name: &str) -> Result<Option<Rc<Data>>> {
+    pub async fn config_map(&self, pod: &Pod, name: &str) -> Answer {
         self.data(pod, &api::CONFIG_MAPS, name).await
     }
 
     /// `None` if there is no such Secret.
-    pub async fn secret(&self, pod: &Pod, name: &str) -> Result<Option<Rc<Data>>> {
+    pub async fn secret(&self, pod: &Pod, name: &str) -> Answer {
         self.data(pod, &api::SECRETS, name).await
     }
 
-    async fn data(&self, pod: &Pod, resource: &'static Resource, name: &str) -> Result<Option<Rc<Data>>> {
+    async fn data(&self, pod: &Pod, resource: &'static Resource, name: &str) -> Answer {
         let at = resource.named(&pod.metadata.namespace, name);
         let api = match self.api_for(pod) {
-            Ok(api) if !self.0.is_standalone => api,
+            Ok(api) if !self.shared.is_standalone => api,
             store => {
                 let found = self.local(store.ok(), &at).await?;
-                return found.as_ref().map(Data::read).transpose().context(|| at.to_string());
+                let found = found.as_ref().map(Object::to_value).unwrap_or_default();
+                return Ok(Data::read(&found).context(|| at.to_string())?);
             }
         };
+        let need = Need::Data(resource, &pod.metadata.namespace, name);
+        let data = match self.fetch(api, &at, need).await {
+            Err(failure) => self.recall(need, failure).await.and_then(|value| Ok(Data::read(&value)?)),
+            data => data,
+        };
+        data.map_err(|failure| Failure { message: format!("cannot fetch {at}: {failure}"), ..failure })
+    }
+
+    async fn fetch(&self, api: &dyn Api, at: &Address, need: Need<'_>) -> Answer {
         let slot = self.slot(at.to_string());
         let too_early = slot.sent.get();
         let mut answer = slot.answer.lock().await;
@@ -137,17 +161,21 @@ impl Objects {
         // Lets in the pods that were woken with this one.
         yield_now().await;
         slot.sent.set(slot.sent.get() + 1);
-        let data = match ask(api, &at, None).await {
-            Ok(object) => Data::read(&object).map(Some),
-            Err(failure) if failure.code == Failure::NOT_FOUND => Ok(None),
-            Err(failure) => Err(failure.into()),
+        let request = async {
+            let value = match ask(api, at, None).await {
+                Err(Failure { code: Failure::NOT_FOUND, .. }) => Value::Null,
+                found => kept::of_object(found?.to_value()),
+            };
+            self.keep(need, &value);
+            Ok(value)
         };
-        answer.insert((slot.sent.get(), data.context(|| format!("cannot fetch {at}")))).1.clone()
+        let data = self.unless_silent(need, Box::pin(request)).await.and_then(|value| Ok(Data::read(&value)?));
+        answer.insert((slot.sent.get(), data)).1.clone()
     }
 
     /// A manifest that the store has not taken in yet, or cannot for want of room, comes before what it holds.
     async fn local(&self, store: Option<&dyn Api>, at: &Address) -> Result<Option<Object>> {
-        let is_read = timeout(FOLDER_WAIT, self.0.folder_unread.1.recv()).await.is_some();
+        let is_read = timeout(FOLDER_WAIT, self.shared.folder_unread.1.recv()).await.is_some();
         let stored = match store {
             Some(store) => store.get(at).await.ok(),
             None => None,
@@ -155,7 +183,7 @@ impl Objects {
         if !is_read && stored.is_none() {
             return Err(Error::new("the manifest folder has not been read yet"));
         }
-        let folder = self.0.folder.borrow().clone();
+        let folder = self.shared.folder.borrow().clone();
         let in_folder = folder.iter().find(|Object { kind, metadata, .. }| {
             kind == at.resource.kind && metadata.namespace == at.namespace && at.name.as_ref() == Some(&metadata.name)
         });
@@ -165,7 +193,7 @@ impl Objects {
 
     /// Where those who ask for one object meet. It goes with the last of them.
     fn slot(&self, key: String) -> Rc<Slot> {
-        let mut answers = self.0.answers.borrow_mut();
+        let mut answers = self.shared.answers.borrow_mut();
         answers.retain(|_, slot| slot.strong_count() > 0);
         let slot = answers.get(&key).and_then(Weak::upgrade).unwrap_or_default();
         answers.insert(key, Rc::downgrade(&slot));
@@ -173,8 +201,8 @@ impl Objects {
     }
 
     /// A token of the pod's service account that is valid only while the pod exists. An empty audience is
-    /// the API server's own.
-    pub async fn token(&self, pod: &Pod, audience: &str, seconds: i64) -> Result<Token> {
+    /// the API server's own. Only the pod's first since the boot is kept, so that renewals write nothing.
+    pub async fn token(&self, pod: &Pod, audience: &str, seconds: i64, is_first: bool) -> Result<Token> {
         let account = Some(pod.spec.service_account_name.as_str()).filter(|name| !name.is_empty());
         let at = api::SERVICE_ACCOUNTS.named(&pod.metadata.namespace, account.unwrap_or("default")).sub("token");
         let step = || format!("cannot fetch a token for {at}");
@@ -186,54 +214,82 @@ impl Objects {
         if !audience.is_empty() {
             request["spec"]["audiences"] = json!([audience]);
         }
-        let answer = ask(self.api_for(pod).context(step)?, &at, Some(&request)).await.context(step)?.to_value();
+        let (api, need) = (self.api_for(pod).context(step)?, Need::Token(uid, audience, seconds));
+        let request = async { Ok(ask(api, &at, Some(&request)).await?.to_value()) };
+        let answer = match self.unless_silent(need, Box::pin(request)).await {
+            Ok(answer) => answer,
+            Err(failure) => {
+                let text = self.recall(need, failure).await.context(step)?;
+                return Ok(Token { text: text.as_str().unwrap_or_default().into(), lifetime: None });
+            }
+        };
         let text = answer["status"]["token"].as_str().filter(|text| !text.is_empty());
         let text = text.ok_or_else(|| Error::new("the answer holds none").during(step()))?.to_owned();
         let granted = answer["spec"]["expirationSeconds"].as_u64().unwrap_or(seconds.unsigned_abs());
-        Ok(Token { text, lifetime: Duration::from_secs(granted) })
+        if is_first {
+            self.keep(need, &answer["status"]["token"]);
+        }
+        Ok(Token { text, lifetime: Some(Duration::from_secs(granted)) })
     }
 
     /// The PersistentVolume that a claim is bound to.
     pub async fn claim(&self, pod: &Pod, name: &str) -> Result<Object> {
         let at = api::CLAIMS.named(&pod.metadata.namespace, name);
         let step = || format!("cannot use {at}");
-        let api = self.api_for(pod).context(step)?;
-        let claim = ask(api, &at, None).await.context(step)?.to_value();
-        let bound = claim["spec"]["volumeName"].as_str().filter(|_| claim["status"]["phase"] == "Bound");
-        let bound = bound.ok_or_else(|| Error::new("it is not bound to a volume yet").during(step()))?;
-        let volume = ask(api, &api::VOLUMES.named("", bound), None).await.context(step)?;
-        if volume.to_value()["spec"]["claimRef"]["uid"] != claim["metadata"]["uid"] {
-            return Err(Error::new(format!("volume {bound} is bound to another claim")).during(step()));
-        }
-        Ok(volume)
+        let (api, need) = (self.api_for(pod).context(step)?, Need::Claim(&pod.metadata.namespace, name));
+        let volume = match self.unless_silent(need, Box::pin(bound_volume(api, &at))).await {
+            Err(failure) => self.recall(need, failure).await.context(step)?,
+            Ok(volume) => {
+                self.keep(need, &volume);
+                volume
+            }
+        };
+        Object::from_value(&volume)
     }
 
     /// The Services with a cluster IP that a pod's environment names: its namespace's, and `default/kubernetes`.
     /// Only a pod with access to the API waits for the first list of them.
     pub async fn services(&self, pod: &Pod) -> Result<Vec<Service>> {
         if self.api_for(pod).is_ok() {
-            self.0.services.listed().await?;
+            let listed = async { self.shared.services.listed().await.map(|()| None) };
+            if let Some(recalled) = listed.or(Box::pin(async { Ok(Some(self.recall_links(pod).await)) })).await? {
+                return Ok(recalled);
+            }
+            if self.kept().is_some_and(|kept| !kept.has(Need::links(pod))) {
+                self.keep_links(Need::links(pod));
+            }
         }
-        let mut services = self.0.services.visible_in(&pod.metadata.namespace);
+        let mut services = self.shared.services.visible_in(&pod.metadata.namespace);
         // Its variables make programs look for a token, which a static pod cannot have.
-        let hides_api = self.0.is_standalone && pod.is_static();
+        let hides_api = self.shared.is_standalone && pod.is_static();
         services.retain(|Service { metadata, .. }| !(hides_api && metadata.name == "kubernetes"));
         Ok(services)
     }
 
     /// Keeps `services` current for as long as it is polled.
     pub async fn follow_services(&self) {
-        if let Some(api) = &self.0.api {
-            self.0.services.follow(api.clone()).await;
+        if let Some(api) = &self.shared.api {
+            self.shared.services.follow(api.clone(), &|| self.kept().iter().for_each(|kept| kept.doubted.ring())).await;
         }
     }
 
     fn api_for(&self, pod: &Pod) -> Result<&dyn Api> {
-        self.0.api.as_deref().filter(|_| self.0.is_standalone || !pod.is_static()).ok_or_else(|| {
+        self.shared.api.as_deref().filter(|_| self.shared.is_standalone || !pod.is_static()).ok_or_else(|| {
             Error::new("a static pod has no access to a cluster's API")
                 .remedy("Remove the reference from its manifest.")
         })
     }
+}
+
+async fn bound_volume(api: &dyn Api, at: &Address) -> Reply<Value> {
+    let claim = ask(api, at, None).await?.to_value();
+    let bound = claim["spec"]["volumeName"].as_str().filter(|_| claim["status"]["phase"] == "Bound");
+    let bound = bound.ok_or_else(|| Failure::new(Failure::CONFLICT, "it is not bound to a volume yet"))?;
+    let volume = ask(api, &api::VOLUMES.named("", bound), None).await?.to_value();
+    if volume["spec"]["claimRef"]["uid"] != claim["metadata"]["uid"] {
+        return Err(Failure::new(Failure::CONFLICT, format!("volume {bound} is bound to another claim")));
+    }
+    Ok(kept::of_object(volume))
 }
 
 /// Gets an object that belongs to a pod, or posts `request` to it.

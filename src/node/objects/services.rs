@@ -32,6 +32,10 @@ impl Services {
         waited.map(drop).ok_or_else(|| Error::new("the API server has not listed the Services yet"))
     }
 
+    pub fn is_listed(&self) -> bool {
+        self.unlisted.0.is_closed()
+    }
+
     /// A namespace's own Service named `kubernetes` hides the API server's.
     pub fn visible_in(&self, namespace: &str) -> Vec<Service> {
         let known = self.known.borrow();
@@ -39,7 +43,7 @@ impl Services {
         known.values().filter(|service| service.metadata.namespace == namespace).chain(api).cloned().collect()
     }
 
-    pub async fn follow(&self, api: Rc<dyn Api>) {
+    pub async fn follow(&self, api: Rc<dyn Api>, changed: &dyn Fn()) {
         let mut feed = Feed::new(api, api::SERVICES.all(), Selector::default());
         loop {
             match feed.next().await {
@@ -51,6 +55,7 @@ impl Services {
                 Update::Put(object) => self.set(&object, read(&object)),
                 Update::Deleted(object) => self.set(&object, None),
             }
+            changed();
         }
     }
 

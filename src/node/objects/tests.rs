@@ -74,7 +74,7 @@ fn static_pods_read_the_folder_and_others_the_api() {
     assert_eq!(block_on(read(&objects, "file")).as_deref(), Some("local"));
     assert_eq!(block_on(read(&objects, "api")), None);
     assert!(block_on(objects.config_map(&pod("file"), "s")).unwrap().is_none());
-    assert!(block_on(objects.token(&pod("file"), "", 600)).is_err());
+    assert!(block_on(objects.token(&pod("file"), "", 600, true)).is_err());
 }
 
 #[test]
@@ -107,7 +107,36 @@ fn a_lagging_authorizer_is_waited_for_and_a_firm_one_reported() {
 #[test]
 fn string_data_overrides_data() {
     let secret = json!({"kind": "Secret", "data": {"a": "AP\n8=", "b": "eA=="}, "stringData": {"b": "y"}});
-    let data = Data::read(&Object::from_value(&secret).unwrap()).unwrap();
+    let data = Data::read(&secret).unwrap().unwrap();
     assert_eq!(data.entries, [("a".into(), vec![0, 255]), ("b".into(), b"y".to_vec())].into());
     assert_eq!(data.secret_type, "Opaque");
+}
+
+#[test]
+fn a_kept_copy_stands_in_for_silence_and_never_for_a_verdict() {
+    let (state, pod) = (tempfile::tempdir().unwrap(), {
+        let spec = json!({"containers": [{"envFrom": [{"configMapRef": {"name": "c"}}]}]});
+        Pod::from_value(&json!({"metadata": {"namespace": "default", "uid": "u"}, "spec": spec})).unwrap()
+    });
+    let kept = Rc::new(Kept::open(state.path(), ""));
+    kept.follow(crate::config::Op::Set, &[pod.clone().into()]);
+    let answering =
+        |answers: Vec<_>| Objects::of_cluster(Rc::new(Scripted(RefCell::new(answers.into()))), Some(kept.clone()));
+    let outcome = |objects: Objects| match block_on(objects.config_map(&pod, "c")) {
+        Ok(found) => found.map_or("none".into(), |data| String::from_utf8_lossy(&data.entries["k"]).into_owned()),
+        Err(failure) => failure.code.to_string(),
+    };
+    let after = |code| outcome(answering(vec![Err(Failure::new(code, "")); 8]));
+    for (code, want, later) in
+        [(0, "kept", "kept"), (401, "kept", "kept"), (503, "kept", "kept"), (404, "none", "none"), (403, "403", "0")]
+    {
+        outcome(answering(vec![Ok(config_map("kept"))]));
+        assert_eq!([after(code), after(0)], [want, later], "{code}");
+    }
+
+    outcome(answering(vec![Ok(config_map("kept"))]));
+    kept.set_silent(true);
+    assert_eq!([outcome(answering(Vec::new())), outcome(answering(Vec::new()).only_fresh())], ["kept", "0"]);
+    kept.set_silent(false);
+    assert_eq!(outcome(answering(vec![Ok(config_map("edited"))])), "edited");
 }

@@ -19,6 +19,7 @@ use std::fmt;
 pub use admission::{admit, check_host_image};
 pub use container::container;
 pub use dns::name_servers;
+pub use env::sources as env_sources;
 pub use hosts::{SANDBOX, await_name_servers, dir as network_files, host_ports, sandbox, write_network_files};
 pub use resources::{container_cgroup, pod_cgroup, pod_limit, pod_resources, qos_cgroups};
 pub use security::run_as_user;

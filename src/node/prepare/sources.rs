@@ -5,6 +5,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
+use crate::api::Reply;
 use crate::api::events::Subject;
 use crate::image::Credentials;
 use crate::node::PodContext;
@@ -37,7 +38,7 @@ pub struct LastFetched(Rc<RefCell<BTreeMap<String, Option<Rc<Data>>>>>);
 
 /// An answer for each source that was asked for. `None` if there is no such object.
 #[derive(Default)]
-pub struct Fetched<'a>(pub Vec<(Source<'a>, Result<Option<Rc<Data>>>)>);
+pub struct Fetched<'a>(pub Vec<(Source<'a>, Reply<Option<Rc<Data>>>)>);
 
 impl<'a> Fetched<'a> {
     pub async fn fetch(ctx: &PodContext, sources: &[Source<'a>]) -> Self {
@@ -64,6 +65,9 @@ impl<'a> Fetched<'a> {
         for entry in fetched.0.iter_mut().filter(|_| !ctx.objects.announces_for(&ctx.pod)) {
             match entry {
                 (source, Ok(data)) => drop(ctx.last_fetched.0.borrow_mut().insert(source.key(), data.clone())),
+                (source, Err(failure)) if failure.is_refusal() => {
+                    ctx.last_fetched.0.borrow_mut().remove(&source.key());
+                }
                 (source, Err(_)) => recall(*source).into_iter().for_each(|recalled| *entry = recalled),
             }
         }
@@ -74,7 +78,7 @@ impl<'a> Fetched<'a> {
     pub fn get(&self, source: Source, optional: bool) -> Result<Option<&Data>> {
         match (self.0.iter().find(|(asked, _)| *asked == source).map(|(_, answer)| answer), source) {
             (Some(Ok(Some(data))), _) => Ok(Some(data)),
-            (Some(Err(error)), _) => Err(error.clone()),
+            (Some(Err(error)), _) => Err(error.clone().into()),
             _ if optional => Ok(None),
             (_, Source::ConfigMap(name)) => Err(Error::new(format!("configmap {name:?} not found"))),
             (_, Source::Secret(name)) => Err(Error::new(format!("secret {name:?} not found"))),

@@ -4,6 +4,7 @@
 mod gate;
 mod names;
 mod objects;
+mod offline;
 mod resolver;
 mod routing;
 #[cfg(test)]
@@ -57,6 +58,10 @@ pub enum Role {
 struct Inbox {
     known: RefCell<Known>,
     changed: Cell<bool>,
+    /// Whether the Services, and the slices, are the server's.
+    is_served: Cell<[bool; 2]>,
+    /// The namespaces whose Services have been kept since any last changed.
+    kept_for: RefCell<Vec<String>>,
 }
 
 /// All that matters of the node and its pods.
@@ -97,6 +102,8 @@ pub async fn run(node: Rc<Node>, role: Role) {
     let (inbox, rules) = (Rc::<Inbox>::default(), ServiceRules::new(node.dirs()));
     let follow = |resource, update| Some(spawn(feed(node.clone(), api.clone()?, inbox.clone(), resource, update)));
     let _feeds = [follow(&api::SERVICES, Known::update_services), follow(&api::ENDPOINT_SLICES, Known::update_slices)];
+    // An earlier agent's rules, made in this boot, know more.
+    let _stand_in = (api.is_some() && !rules.exist()).then(|| spawn(offline::stand_in(node.clone(), inbox.clone())));
     let rebuilt_by = (standalone && rules.exist()).then(|| Uptime::now() + REBUILD_PATIENCE);
     let follower = Follower {
         node,
@@ -123,6 +130,11 @@ async fn feed(
     loop {
         let next = feed.next().await;
         update(&mut inbox.known.borrow_mut(), next);
+        let (is_services, [services, slices]) = (*resource == api::SERVICES, inbox.is_served.get());
+        inbox.is_served.set([services || is_services, slices || !is_services]);
+        if is_services {
+            inbox.kept_for.take();
+        }
         inbox.changed.set(true);
         node.gate.asked.ring();
     }
@@ -145,6 +157,9 @@ impl Follower {
                 let delay = doubled(FIRST_RETRY, failures, LAST_RETRY);
                 (failures, retry) = if settled { (0, None) } else { (failures.saturating_add(1), Some(now + delay)) };
                 last = Some((scene, is_known));
+            }
+            if self.inbox.is_served.get()[0] {
+                offline::keep(&self.node, &self.inbox.known.borrow(), &mut self.inbox.kept_for.borrow_mut());
             }
             // A cluster may be out of reach for long, and no pod should start slowly for that.
             if !is_known && self.standalone {

@@ -6,7 +6,7 @@ use std::net::Ipv4Addr;
 use crate::api::Update;
 use crate::api::events::Subject;
 use crate::control::key;
-use crate::model::{FromJson, Object, Protocol, StringMap};
+use crate::model::{FromJson, IntOrString, Object, Protocol, StringMap};
 use crate::sys::clock::Timestamp;
 use crate::sys::printable;
 
@@ -50,6 +50,7 @@ views! {
         /// Zero in a slice that gives none.
         port: u16,
         node_port: u16,
+        target_port: Option<IntOrString>,
     }
 
     pub struct Ingress {

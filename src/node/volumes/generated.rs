@@ -12,14 +12,14 @@ use crate::sys::clock::Uptime;
 use crate::sys::task::{Boxed, join_all};
 use crate::sys::{Error, Result};
 
-enum Part<'a> {
+pub enum Part<'a> {
     Object { source: Source<'a>, items: &'a [KeyToPath], optional: bool },
     Downward(&'a [DownwardApiFile]),
     Token(&'a TokenProjection),
 }
 
 /// The parts, and the mode of files that name none.
-fn parts(volume: &Volume) -> (Vec<Part<'_>>, u32) {
+pub fn parts(volume: &Volume) -> (Vec<Part<'_>>, u32) {
     let object = |source, items, optional| Part::Object { source, items, optional };
     let (parts, mode) = match &volume.source {
         VolumeSource::ConfigMap(map) => {
@@ -64,6 +64,9 @@ pub fn left_over(ctx: &PodContext, volume: &Volume) -> Option<Ready> {
 /// The files are in RAM, so writing them does not hold up the executor.
 pub async fn write(ctx: &PodContext, volume: &Volume) -> Result<Ready> {
     let (parts, default_mode) = parts(volume);
+    // The files of this boot are at least as new as anything kept from the last.
+    let fresh = left_over(ctx, volume).map(|_| PodContext { objects: ctx.objects.only_fresh(), ..ctx.clone() });
+    let ctx = fresh.as_ref().unwrap_or(ctx);
     let (mut sources, mut tokens) = (Vec::new(), Vec::<Boxed<_>>::new());
     for part in &parts {
         match part {

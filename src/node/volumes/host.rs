@@ -13,6 +13,7 @@ use crate::node::PodContext;
 use crate::sys::pool::DISK;
 use crate::sys::{Context, Error, Result, files};
 
+pub const GROUP_ANNOTATION: &str = "pv.beta.kubernetes.io/gid";
 const MAX_RECORD_BYTES: u64 = 2 << 20;
 
 pub async fn path(source: &HostPathVolume) -> Result<Ready> {
@@ -84,7 +85,7 @@ async fn bound_path(volume: &Value, read_only: bool) -> Result<Ready> {
         None if spec["hostPath"].is_object() => FromJson::read(&spec["hostPath"])?,
         None => return Err(Error::new("coracle mounts only hostPath and local volumes")),
     };
-    let group = volume["metadata"]["annotations"]["pv.beta.kubernetes.io/gid"].as_str().and_then(|id| id.parse().ok());
+    let group = volume["metadata"]["annotations"][GROUP_ANNOTATION].as_str().and_then(|id| id.parse().ok());
     Ok(Ready { read_only, group, ..path(&source).await? })
 }
 

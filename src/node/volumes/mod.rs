@@ -14,6 +14,9 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 pub use empty_dir::{has_size_limits, over_limit};
+pub use generated::{Part, parts};
+pub use host::GROUP_ANNOTATION;
+pub use token::seconds as token_seconds;
 
 use super::PodContext;
 use crate::api::events::Subject;

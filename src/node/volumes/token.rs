@@ -19,15 +19,20 @@ pub struct Held {
     pub renew: Uptime,
 }
 
+pub fn seconds(wanted: &TokenProjection) -> i64 {
+    wanted.expiration_seconds.unwrap_or(DEFAULT_SECONDS)
+}
+
 pub async fn current(ctx: &PodContext, wanted: &TokenProjection) -> Result<Held> {
-    let (dir, seconds) = (ctx.run_dir.join("tokens"), wanted.expiration_seconds.unwrap_or(DEFAULT_SECONDS));
+    let (dir, seconds) = (ctx.run_dir.join("tokens"), seconds(wanted));
     let record = dir.join(sha256_hex(format!("{seconds} {}", wanted.audience).as_bytes()));
     let asked = Uptime::now();
     if let Some(held) = recall(&record).filter(|held| asked < held.renew) {
         return Ok(held);
     }
-    let token = ctx.objects.token(&ctx.pod, &wanted.audience, seconds).await?;
-    let held = Held { text: token.text, renew: asked + renew_after(token.lifetime) };
+    let token = ctx.objects.token(&ctx.pod, &wanted.audience, seconds, !record.exists()).await?;
+    let Some(lifetime) = token.lifetime else { return Ok(Held { text: token.text, renew: super::next_check(asked) }) };
+    let held = Held { text: token.text, renew: asked + renew_after(lifetime) };
     files::create_dir(&dir)?;
     files::write_atomic(&record, format!("{} {}", held.renew.0, held.text).as_bytes())?;
     Ok(held)
