@@ -26,6 +26,7 @@ use std::rc::Rc;
 
 pub use cache::{Cache, Caches, key};
 pub use queue::Queue;
+pub use workload::ranked;
 
 use crate::api::Api;
 use crate::api::events::Recorder;

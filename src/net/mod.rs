@@ -3,6 +3,7 @@
 mod cidr;
 pub mod cni;
 mod conntrack;
+mod doors;
 mod firewall;
 mod forwarding;
 mod host;
@@ -16,6 +17,7 @@ mod probe;
 mod testing;
 
 pub use cidr::Cidr;
+pub use doors::{Door, taken};
 pub use firewall::obstacles;
 pub use forwarding::ForwardingOff;
 pub use host::{address_changes, node_address};

@@ -5,7 +5,7 @@ use std::net::{TcpListener, TcpStream};
 
 use serde_json::{Value, json};
 
-use crate::harness::{DEADLINE, NEIGHBOUR_IP, NODE_IP, TestNode, eventually};
+use crate::harness::{DEADLINE, NEIGHBOUR_IP, NODE_IP, TestNode, eventually, pod_manifest};
 
 /// Tells each client on port 80 its word, and whom it takes the client for.
 fn server(word: &str, ports: Value) -> Value {
@@ -83,4 +83,38 @@ fn a_full_subnet_holds_a_pod_back_until_an_address_is_free() {
     node.remove_pod("first");
     let pod_ip = address(&node, "second");
     assert_eq!(node.inside(|| ask(&pod_ip, 80)), Ok("second 10.9.8.1".into()));
+}
+
+#[test]
+fn a_program_of_the_machine_keeps_its_port_whether_it_comes_before_the_rules_or_after() {
+    let (node, host) = (TestNode::started(), NODE_IP.to_string());
+    let daemon = |address: (&'static str, u16)| {
+        let listener = node.inside(|| TcpListener::bind(address).unwrap());
+        std::thread::spawn(move || listener.incoming().flatten().for_each(|mut client| _ = write!(client, "daemon")));
+    };
+    let answers = |port, word: &str| {
+        eventually(&format!("{word} at port {port}"), || match node.on_neighbour(|| ask(&host, port))? {
+            text if text.starts_with(word) => Ok(()),
+            text => Err(text),
+        });
+    };
+    [("0.0.0.0", 22), ("0.0.0.0", 23), ("0.0.0.0", 30023), ("127.0.0.53", 53)].into_iter().for_each(daemon);
+    let host_ports = [22, 53, 81].map(|port| json!({"containerPort": 80, "hostPort": port}));
+    let mut pod = pod_manifest("web", server("web", json!(host_ports)));
+    pod["metadata"]["labels"] = json!({"app": "web"});
+    node.write_manifest("web.json", pod.to_string());
+    let ports = [23, 82]
+        .map(|port| json!({"name": format!("p{port}"), "port": port, "nodePort": 30000 + port, "targetPort": 80}));
+    let spec = json!({"type": "LoadBalancer", "selector": {"app": "web"}, "ports": ports});
+    let service = json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": "web"}, "spec": spec});
+    node.write_manifest("service.json", service.to_string());
+    [53, 81, 82, 30082].into_iter().for_each(|port| answers(port, "web"));
+    for port in [22, 23, 30023] {
+        assert_eq!(node.on_neighbour(|| ask(&host, port)), Ok("daemon".into()), "{port}");
+        node.wait_for_event("PortInUse", &format!("TCP port {port}"));
+    }
+    assert_eq!(node.inside(|| ask("127.0.0.53", 53)), Ok("daemon".into()));
+
+    [("0.0.0.0", 81), ("0.0.0.0", 82)].into_iter().for_each(daemon);
+    [81, 82].into_iter().for_each(|port| answers(port, "daemon"));
 }

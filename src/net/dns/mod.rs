@@ -198,7 +198,7 @@ impl Server {
     }
 }
 
-fn bind(kind: SocketType, address: SocketAddrV4) -> Result<OwnedFd, Errno> {
+pub(super) fn bind(kind: SocketType, address: SocketAddrV4) -> Result<OwnedFd, Errno> {
     let socket = rustix::net::socket_with(AddressFamily::INET, kind, SocketFlags::CLOEXEC, None)?;
     sockopt::set_ip_freebind(&socket, true)?;
     sockopt::set_socket_reuseaddr(&socket, kind == SocketType::STREAM)?;

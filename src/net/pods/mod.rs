@@ -20,7 +20,7 @@ use self::leases::{Lease, Leases, Subnet, link_number};
 pub use self::surroundings::{OtherNode, Shape, survey};
 use super::links::{DEFAULT_MTU, LOOPBACK, Peer};
 use super::netlink::{Request, Socket};
-use super::{Cidr, conntrack, nftables};
+use super::{Cidr, Door, conntrack, nftables, taken};
 use crate::sys::dirs::Dirs;
 use crate::sys::pool::spawn_thread;
 use crate::sys::{Context, Error, Result, files, lock};
@@ -173,7 +173,7 @@ impl PodNetwork {
         })
     }
 
-    /// Puts the table back if it has gone. With `node_ports`, pods can be reached from 127.0.0.1.
+    /// Puts the table back if it has gone, and fits it to the ports that programs have. With `node_ports`, pods can be reached from 127.0.0.1.
     pub fn mend(&self, node_ports: bool) -> Result<()> {
         self.with_shared(|shared| {
             shared.node_ports = node_ports;
@@ -304,7 +304,9 @@ impl Shared {
 
     fn apply_rules(&mut self, names: &Names) -> Result<()> {
         let has_ports = self.node_ports || self.leases.all.iter().any(|lease| !lease.ports.is_empty());
-        let table = rules::table(&names.bridge, &self.leases.subnets(), &self.peers, &self.leases.all, has_ports);
+        let spared = taken(&Vec::from_iter(self.leases.all.iter().flat_map(|lease| &lease.ports).filter_map(Door::of)));
+        let table =
+            rules::table(&names.bridge, &self.leases.subnets(), &self.peers, &self.leases.all, &spared, has_ports);
         let lacking = |error: Error| {
             error
                 .remedy("Load the kernel modules nf_tables, nft_chain_nat, nft_nat, nft_masq, nft_ct and nft_fib_ipv4.")

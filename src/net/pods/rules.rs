@@ -3,6 +3,7 @@
 use std::net::{IpAddr, Ipv4Addr};
 
 use super::leases::{Lease, Subnet};
+use crate::net::Door;
 use crate::net::nftables::Match::{
     Destination, FromLink, Not, OriginalPort, Port, Protocol, Redirected, Source, ToLink, ToNode,
 };
@@ -15,7 +16,14 @@ const OUTWARD: &str = "outward";
 const HAIRPIN: &str = "hairpin";
 
 /// With no host ports it uses as little of nftables as it can, so that a sparse kernel still masquerades.
-pub fn table(bridge: &str, subnets: &[Subnet], peers: &[Subnet], leases: &[Lease], open_loopback: bool) -> Vec<Chain> {
+pub fn table(
+    bridge: &str,
+    subnets: &[Subnet],
+    peers: &[Subnet],
+    leases: &[Lease],
+    spared: &[Door],
+    open_loopback: bool,
+) -> Vec<Chain> {
     let (from_bridge, to_bridge) = (|| FromLink(bridge.into()), || ToLink(bridge.into()));
     let sources = subnets.iter().map(|subnet| Source(subnet.network, subnet.prefix));
     let outward = || if peers.is_empty() { Action::Masquerade } else { Action::Jump(OUTWARD.into()) };
@@ -24,7 +32,7 @@ pub fn table(bridge: &str, subnets: &[Subnet], peers: &[Subnet], leases: &[Lease
     let outbound = |source| Rule([&[source], away.as_slice()].concat(), outward());
     let mut postrouting: Vec<Rule> = sources.clone().map(outbound).collect();
 
-    let (mut host_ports, mut hairpin) = (Vec::new(), Vec::new());
+    let (mut host_ports, mut hairpin) = (Vec::from_iter(spared.iter().map(Door::spared)), Vec::new());
     for lease in leases {
         for port in &lease.ports {
             let protocol = Protocol(port.protocol as u8);

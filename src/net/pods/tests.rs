@@ -193,7 +193,7 @@ fn a_steady_udp_sender_follows_the_port_from_the_node_to_pod_to_pod_and_back() {
     let rig = Rig::new();
     // With any pod, the node tracks flows.
     let (bystander, _) = rig.pod("bystander", &[]);
-    let (sender, on_node) = (rig.neighbour.enter(|| udp("0.0.0.0:53")), udp("0.0.0.0:53"));
+    let (sender, on_node) = (rig.neighbour.enter(|| udp("0.0.0.0:53")), || udp("0.0.0.0:53"));
     let client = bystander.enter(|| udp("0.0.0.0:0"));
     client.send_to(b"question", (NEIGHBOUR, 53)).unwrap();
     let (_, asker) = sender.recv_from(&mut [0; 64]).unwrap();
@@ -201,12 +201,12 @@ fn a_steady_udp_sender_follows_the_port_from_the_node_to_pod_to_pod_and_back() {
         sender.send_to(b"reading", (NODE, 53)).unwrap();
         assert_eq!(receive(server), "reading");
     };
-    reaches(&on_node);
+    reaches(&on_node());
     for key in ["first", "second"] {
         let (pod, _) = rig.pod(key, &[port(Protocol::Udp, "", 53)]);
         reaches(&pod.enter(|| udp("0.0.0.0:80")));
         rig.network.detach(key).unwrap();
-        reaches(&on_node);
+        reaches(&on_node());
     }
     sender.send_to(b"answer", asker).unwrap();
     assert_eq!(receive(&client), "answer", "a pod's own flow to that port number is left alone");

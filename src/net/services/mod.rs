@@ -12,7 +12,7 @@ use super::conntrack::{self, Flow};
 use super::links::{Address, LOOPBACK};
 use super::netlink::Socket;
 use super::pods::{Names, set_sysctl};
-use super::{Cidr, Protocol, dns, nftables};
+use super::{Cidr, Door, Protocol, dns, nftables};
 use crate::sys::dirs::Dirs;
 use crate::sys::{Context, Error, Result, files};
 
@@ -31,6 +31,8 @@ pub struct Plan {
     pub dns: Option<SocketAddrV4>,
     /// The node's own processes need the DNS address, whether or not there is a bridge to hold it.
     pub dns_for_node: bool,
+    /// Left to the programs that listen there.
+    pub spared: Vec<Door>,
 }
 
 #[derive(Clone, Debug, PartialEq)]
@@ -66,11 +68,11 @@ pub struct Endpoint {
 }
 
 /// Where UDP is sent, with `None` for any address of the node, and where it may be delivered.
-type Door = (Option<Ipv4Addr>, u16, Vec<SocketAddrV4>);
+type UdpRoute = (Option<Ipv4Addr>, u16, Vec<SocketAddrV4>);
 
 impl Plan {
-    fn udp_doors(&self) -> Vec<Door> {
-        let mut doors: Vec<Door> = self.dns.iter().map(|own| (Some(*own.ip()), dns::PORT, vec![*own])).collect();
+    fn udp_doors(&self) -> Vec<UdpRoute> {
+        let mut doors: Vec<UdpRoute> = self.dns.iter().map(|own| (Some(*own.ip()), dns::PORT, vec![*own])).collect();
         for service in &self.services {
             for port in service.ports.iter().filter(|port| port.protocol == Protocol::Udp) {
                 let targets = || port.endpoints.iter().map(|endpoint| endpoint.address).collect();
@@ -95,7 +97,7 @@ pub struct ServiceRules {
     handle: Option<u64>,
     plan: Plan,
     virtual_ips: Vec<Ipv4Addr>,
-    udp_doors: Vec<Door>,
+    udp_doors: Vec<UdpRoute>,
 }
 
 impl ServiceRules {
@@ -174,7 +176,7 @@ impl ServiceRules {
     }
 
     /// Unless the rules were `intact`, flows may have begun that they never saw.
-    fn forget_flows(&mut self, doors: Vec<Door>, intact: bool, own: &[Address]) {
+    fn forget_flows(&mut self, doors: Vec<UdpRoute>, intact: bool, own: &[Address]) {
         let old = std::mem::replace(&mut self.udp_doors, doors);
         let doors = &self.udp_doors;
         let Some(socket) = self.netfilter.as_ref().filter(|_| old != *doors || !(intact || doors.is_empty())) else {
@@ -183,7 +185,7 @@ impl ServiceRules {
         let is_stale = |flow: &Flow| {
             let (ip, delivered) = (*flow.sent_to.ip(), SocketAddrV4::new(flow.delivered_to, flow.delivered_port));
             let is_own = || ip.is_loopback() || own.iter().any(|address| address.ip == ip);
-            let entered = |door: &&Door| door.1 == flow.sent_to.port() && door.0.map_or_else(is_own, |at| at == ip);
+            let entered = |door: &&UdpRoute| door.1 == flow.sent_to.port() && door.0.map_or_else(is_own, |at| at == ip);
             match doors.iter().find(entered) {
                 Some((_, _, targets)) => !targets.contains(&delivered),
                 None => old.iter().any(|door| entered(&door)),

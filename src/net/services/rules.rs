@@ -11,7 +11,7 @@ use crate::net::nftables::Match::{
     self, Destination, FromLink, FromNode, Marked, Not, OneIn, Redirected, Remember, Remembered, Source, ToLink, ToNode,
 };
 use crate::net::nftables::{Action, Chain, Hook, Rule};
-use crate::net::{Cidr, Protocol, dns};
+use crate::net::{Cidr, Door, Protocol, dns};
 
 const LOOPBACK: Match = Destination(Ipv4Addr::new(127, 0, 0, 0), 8);
 const REFUSE: &str = "refuse";
@@ -30,7 +30,9 @@ struct Table {
 
 /// `virtual_ips` are the cluster IPs that belong to nothing else.
 pub fn table(bridge: &str, plan: &Plan, virtual_ips: &[Ipv4Addr]) -> Vec<Chain> {
-    let mut table = Table { from_pod: plan.pods.and_then(source), ..Table::default() };
+    let spared = Vec::from_iter(plan.spared.iter().map(Door::spared));
+    let from_pod = plan.pods.and_then(source);
+    let mut table = Table { from_pod, external: spared.clone(), node_ports: spared, ..Table::default() };
     for service in &plan.services {
         table.add_service(service, virtual_ips.contains(&service.cluster_ip));
     }

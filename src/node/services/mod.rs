@@ -24,15 +24,17 @@ use serde_json::{Value, json};
 use smol::Timer;
 use smol::future::{FutureExt, pending};
 
-use super::{Node, PodView};
+use super::network::Wiring;
+use super::{Node, PodView, prepare};
 use crate::api::events::Subject;
 use crate::api::{self, Address, Api, Failure, Feed, Resource, Selector, Update};
 use crate::model::DnsPolicy;
 use crate::net::services::{Plan, ServiceRules};
-use crate::net::{self, Cidr, TableLosses};
+use crate::net::{self, Cidr, Door, TableLosses};
 use crate::sys::clock::{Uptime, doubled};
 use crate::sys::pool::Pool;
 use crate::sys::task::spawn;
+use crate::sys::tick::next_tick;
 use crate::sys::{Error, Result, lock};
 
 const API_SERVICE: &str = "default/kubernetes";
@@ -76,6 +78,9 @@ struct Scene {
     has_bridged: bool,
     /// Some `hostNetwork` pod uses the cluster's DNS.
     has_host_client: bool,
+    host_ports: Vec<(Subject, Door)>,
+    /// Plugins open the host ports.
+    under_cni: bool,
 }
 
 struct Follower {
@@ -89,6 +94,9 @@ struct Follower {
     /// Those that have been given and still hold.
     warnings: Vec<(Subject, &'static str, String)>,
     has_looked_for_obstacles: bool,
+    /// The node's ports that pods and Services want, and the parts of them that programs have.
+    doors: Vec<Door>,
+    taken: Vec<Door>,
 }
 
 /// Never ends. Dropping it leaves the rules in force.
@@ -115,6 +123,8 @@ pub async fn run(node: Rc<Node>, role: Role) {
         losses: None,
         warnings: Vec::new(),
         has_looked_for_obstacles: false,
+        doors: Vec::new(),
+        taken: Vec::new(),
     };
     follower.run(rebuilt_by).await;
 }
@@ -176,8 +186,23 @@ impl Follower {
             };
             let timer =
                 async { _ = retry.into_iter().chain(rebuilt_by).min().map_or_else(Timer::never, Uptime::timer).await };
-            loss.or(self.node.gate.asked.rung()).or(async { _ = changes.recv().await }).or(timer).await;
+            loss.or(self.doors_change())
+                .or(self.node.gate.asked.rung())
+                .or(async { _ = changes.recv().await })
+                .or(timer)
+                .await;
         }
+    }
+
+    /// Nothing tells of a program that starts or stops listening, so it is looked for at each tick.
+    async fn doors_change(&self) {
+        while !self.doors.is_empty() {
+            next_tick().await;
+            if net::taken(&self.doors) != self.taken {
+                return self.inbox.changed.set(true);
+            }
+        }
+        pending().await
     }
 
     /// The controller makes a slice, if only an empty one, for each Service with a selector.
@@ -199,7 +224,14 @@ impl Follower {
         let leaving = pods.iter().filter(is_leaving).filter(|_| self.api.is_some());
         let leaving = leaving.filter_map(|view| view.status.pod_ip.parse().ok()).collect();
         let mut specs = pods.iter().map(|view| &view.pod.spec);
+        let mut host_ports = Vec::new();
+        for view in pods.iter().filter(|view| !view.runtime.released) {
+            let ports = prepare::host_ports(&view.pod);
+            host_ports.extend(ports.iter().filter_map(Door::of).map(|door| (Subject::pod(&view.pod), door)));
+        }
         Scene {
+            host_ports,
+            under_cni: matches!(facts.network.wiring, Wiring::Cni(_)),
             here: Here { name: facts.name.clone(), ip, standalone: self.standalone, leaving },
             subnet: facts.pod_cidr,
             lans: facts.network.lans.clone(),
@@ -213,10 +245,22 @@ impl Follower {
     /// Returns whether all is as it should be.
     async fn pass(&mut self, scene: &Scene, is_known: bool) -> bool {
         let (mut warnings, mut statuses, mut faults) = (Vec::new(), Vec::new(), Vec::new());
-        let mut plan = None;
+        let (mut plan, mut doors) = (None, scene.host_ports.clone());
         if is_known {
             faults.extend(self.serve_names(scene).err());
-            plan = Some(self.plan(scene, &mut warnings, &mut statuses));
+            plan = Some(self.plan(scene, &mut warnings, &mut statuses, &mut doors));
+        }
+        self.doors = doors.iter().map(|(_, door)| *door).collect();
+        self.taken = net::taken(&self.doors);
+        plan.iter_mut().for_each(|plan| plan.spared.clone_from(&self.taken));
+        for (at, (subject, door)) in doors.iter().enumerate() {
+            let is_lost = scene.under_cni && at < scene.host_ports.len();
+            let effect = if is_lost { "the CNI network may take that from it" } else { "keeps it" };
+            for part in self.taken.iter().filter_map(|taken| taken.overlap(*door)) {
+                let text =
+                    format!("A program on the node listens on {part}, and {effect}. Stop it, or choose another port.");
+                warnings.push((subject.clone(), "PortInUse", text));
+            }
         }
         let has_rules =
             scene.has_bridged || plan.as_ref().is_some_and(|it| !it.services.is_empty() || it.dns.is_some());
@@ -261,10 +305,12 @@ impl Follower {
         scene: &Scene,
         warnings: &mut Vec<(Subject, &'static str, String)>,
         statuses: &mut Vec<(Address, Value)>,
+        doors: &mut Vec<(Subject, Door)>,
     ) -> Plan {
         let known = self.inbox.known.borrow();
         let mut routing = routing::decide(&known, &scene.here);
         warnings.extend(routing.warnings.into_iter().map(|(it, reason, text)| (it.subject.clone(), reason, text)));
+        doors.extend(routing.doors.into_iter().map(|(service, door)| (service.subject.clone(), door)));
         for (service, ip) in routing.statuses {
             let ingress = ip.map(|ip| json!([{"ip": ip.to_string(), "ipMode": "VIP"}]));
             let at = api::SERVICES.named(&service.namespace, &service.name).sub("status");
@@ -281,6 +327,7 @@ impl Follower {
             pods: scene.subnet,
             dns: self.resolver.as_ref().map(Resolver::address),
             dns_for_node: scene.has_host_client,
+            spared: Vec::new(),
         }
     }
 

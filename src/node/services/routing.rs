@@ -2,9 +2,10 @@
 
 use std::net::{Ipv4Addr, SocketAddrV4};
 
-use super::objects::{Known, Port, Service};
+use super::objects::{Endpoint, Known, Port, Service};
+use crate::control::ranked;
 use crate::model::Protocol;
-use crate::net::{self, services};
+use crate::net::{self, Door, services};
 
 const DEFAULT_AFFINITY_SECONDS: u32 = 3 * 3600;
 
@@ -24,12 +25,15 @@ pub struct Routing<'a> {
     pub services: Vec<services::Service>,
     /// Services whose status must change, and the load balancer's address that it should give.
     pub statuses: Vec<(&'a Service, Option<Ipv4Addr>)>,
+    /// The node's own ports that Services want.
+    pub doors: Vec<(&'a Service, Door)>,
     /// Each with the reason and message of an event.
     pub warnings: Vec<(&'a Service, &'static str, String)>,
 }
 
 pub fn decide<'a>(known: &'a Known, here: &Here) -> Routing<'a> {
     let mut routing = Routing::default();
+    let balancers = if here.standalone { admitted(known) } else { Vec::new() };
     for (key, service) in &known.services {
         let (spec, mut balancer_ips) = (&service.spec, Vec::new());
         let mut warn = |reason, message| routing.warnings.push((service, reason, message));
@@ -40,7 +44,7 @@ pub fn decide<'a>(known: &'a Known, here: &Here) -> Routing<'a> {
             let direct = service.ingress.iter().filter(|ingress| service.is_balancer() && ingress.ip_mode != "Proxy");
             balancer_ips.extend(direct.filter_map(|ingress| ingress.ip.parse::<Ipv4Addr>().ok()));
         } else if spec.load_balancer_class.is_empty() {
-            let rival = known.services.values().find(|other| outranks(other, service));
+            let rival = balancers.iter().find(|other| !std::ptr::eq(**other, service) && clash(other, service));
             if let Some(Service { namespace, name, .. }) = rival {
                 let message = format!(
                     "Service {namespace}/{name} has one of these ports on the node's address. \
@@ -57,7 +61,7 @@ pub fn decide<'a>(known: &'a Known, here: &Here) -> Routing<'a> {
         let Some(cluster_ip) = service.cluster_ip().filter(|_| !service.has_other_proxy) else { continue };
         let ranges = &spec.load_balancer_source_ranges;
         let seconds = spec.session_affinity_config.client_ip.timeout_seconds.unwrap_or(DEFAULT_AFFINITY_SECONDS);
-        routing.services.push(services::Service {
+        let routed = services::Service {
             name: key.clone(),
             cluster_ip,
             external_ips: spec.external_ips.iter().filter_map(|ip| ip.parse().ok()).collect(),
@@ -68,9 +72,26 @@ pub fn decide<'a>(known: &'a Known, here: &Here) -> Routing<'a> {
             external_local: spec.external_traffic_policy == "Local",
             affinity_seconds: (spec.session_affinity == "ClientIP").then_some(seconds),
             ports: spec.ports.iter().map(|port| route(known, service, port, here)).collect(),
-        });
+        };
+        routing.doors.extend(doors(known, service, &routed, here).into_iter().map(|door| (service, door)));
+        routing.services.push(routed);
     }
     routing
+}
+
+/// Leaves out those at which the Service's own endpoint listens, as a `hostNetwork` pod may.
+fn doors(known: &Known, service: &Service, routed: &services::Service, here: &Here) -> Vec<Door> {
+    let own = here.ip.filter(|ip| routed.balancer_ips.contains(ip) || routed.external_ips.contains(ip));
+    let mut doors = Vec::new();
+    for &services::Port { protocol, number, node_port, .. } in &routed.ports {
+        doors.extend(own.map(|ip| Door { protocol, ip, port: number }));
+        doors.extend((node_port != 0).then_some(Door { protocol, ip: Ipv4Addr::UNSPECIFIED, port: node_port }));
+    }
+    let is_on_node = |endpoint: &Endpoint| endpoint.addresses.first().and_then(|ip| ip.parse().ok()) == here.ip;
+    for slice in known.slices_of(service).filter(|slice| slice.endpoints.iter().any(is_on_node)) {
+        doors.retain(|door| slice.ports.iter().all(|port| port.port != door.port));
+    }
+    doors
 }
 
 fn route(known: &Known, service: &Service, port: &Port, here: &Here) -> services::Port {
@@ -96,16 +117,22 @@ fn route(known: &Known, service: &Service, port: &Port, here: &Here) -> services
     services::Port { protocol, number: port.port, node_port: port.node_port, endpoints }
 }
 
-/// Whether both want one port of the node's address, and `one` has it already or asked first.
-fn outranks(one: &Service, other: &Service) -> bool {
-    let rank = |it: &Service| (it.ingress.is_empty(), it.created);
-    let clashes =
+/// The balancers that get the node's address. Of two with one port, it is the one that has it already or asked first.
+fn admitted(known: &Known) -> Vec<&Service> {
+    let asking = known.services.values().filter(|it| it.is_balancer() && it.spec.load_balancer_class.is_empty());
+    let rank = |it: &&Service| [it.ingress.is_empty().into(), it.created.unwrap_or_default().seconds, 0, 0, 0, 0, 0];
+    let mut admitted: Vec<&Service> = Vec::new();
+    for service in ranked(&Vec::from_iter(asking), &rank) {
+        admitted.extend((!admitted.iter().any(|other| clash(other, service))).then_some(service));
+    }
+    admitted
+}
+
+/// Whether `other` is a balancer too, and wants a port of `one`.
+fn clash(one: &Service, other: &Service) -> bool {
+    let is_wanted =
         |port: &Port| other.spec.ports.iter().any(|own| (own.port, own.protocol) == (port.port, port.protocol));
-    other.is_balancer()
-        && one.is_balancer()
-        && one.spec.load_balancer_class.is_empty()
-        && (rank(one), &one.namespace, &one.name) < (rank(other), &other.namespace, &other.name)
-        && one.spec.ports.iter().any(clashes)
+    other.is_balancer() && one.spec.ports.iter().any(is_wanted)
 }
 
 fn unsupported(known: &Known, service: &Service, here: &Here) -> Vec<&'static str> {

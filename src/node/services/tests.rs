@@ -61,3 +61,32 @@ fn a_standalone_port_stays_with_the_balancer_that_has_it() {
     assert!(routing.statuses.is_empty() && routing.warnings.is_empty());
     assert_eq!(routing.services[1].balancer_ips, [Ipv4Addr::new(192, 168, 1, 4)]);
 }
+
+#[test]
+fn a_balancer_that_waits_holds_no_other_back() {
+    let balancer = |name, ports: &[u16]| {
+        let mut value = service(name, json!({"type": "LoadBalancer"}), Value::Null).to_value();
+        value["spec"]["ports"] = ports.iter().map(|port| json!({"port": *port})).collect();
+        Object::from_value(&value).unwrap()
+    };
+    let mut known = Known::default();
+    known.update_services(Update::Listed(vec![balancer("a", &[80]), balancer("b", &[80, 443]), balancer("c", &[443])]));
+    assert!(routing::decide(&known, &here(true)).services.iter().map(|it| it.balancer_ips.len()).eq([1, 0, 1]));
+}
+
+#[test]
+fn a_service_wants_the_nodes_port_unless_its_own_endpoint_listens_there() {
+    for (spec, target, endpoint, want) in [
+        (json!({"type": "LoadBalancer"}), 80, "10.0.0.2", 1),
+        (json!({"type": "LoadBalancer"}), 8080, "192.168.1.5", 1),
+        (json!({"type": "LoadBalancer"}), 80, "192.168.1.5", 0),
+        (json!({"externalIPs": ["192.168.1.5"]}), 80, "10.0.0.2", 1),
+        (json!({"externalIPs": ["192.168.1.6"]}), 80, "10.0.0.2", 0),
+    ] {
+        let mut known = Known::default();
+        known.update_services(Update::Put(service("web", spec.clone(), Value::Null)));
+        let endpoints = json!([{"addresses": [endpoint], "conditions": {"ready": false}}]);
+        known.update_slices(Update::Put(slice("a", "web", json!({"name": "http", "port": target}), endpoints)));
+        assert_eq!(routing::decide(&known, &here(true)).doors.len(), want, "{spec} {endpoint}:{target}");
+    }
+}
