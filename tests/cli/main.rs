@@ -1,4 +1,5 @@
 //! Commands that need no node.
 
+mod architecture;
 mod check;
 mod mesos;
