@@ -100,6 +100,12 @@ stage_idle() {
     benches/idle dist/coracle-x86_64
 }
 
+stage_budgets() {
+    need_binaries x86_64
+    tests/lab/lab install
+    benches/budgets dist/coracle-x86_64
+}
+
 stage_churn() {
     need_binaries x86_64
     tests/lab/lab install

@@ -1,0 +1,78 @@
+"""What is measured, and in which order."""
+
+import os
+import re
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+Doc = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Step:
+    """The subject is `kubelet`, coracle as `cluster` or `standalone`, or `reference`."""
+
+    subject: str
+    section: str
+    repeats: int = 1
+
+    @property
+    def name(self) -> str:
+        return f"{self.subject}/{self.section}"
+
+    @property
+    def needs_cluster(self) -> bool:
+        return self.subject in ("kubelet", "cluster")
+
+    def matches(self, word: str) -> bool:
+        return word in (self.subject, self.section, self.name)
+
+
+# Pulls and logs do not depend on the mode. Each pair runs back to back, so that both meet the same machine.
+STEPS = [
+    *(Step("reference", section) for section in ("floor", "podman")),
+    *(Step("standalone", section) for section in ("idle", "starts", "burst-50", "burst-110", "probes")),
+    *(
+        Step(subject, section, 3 if section == "pull-gzip" else 1)
+        for section in (
+            "idle",
+            "starts",
+            "burst-50",
+            "pull-gzip",
+            "logs",
+            "pull-zstd",
+            "pull-large",
+            "probes",
+            "burst-110",
+        )
+        for subject in ("cluster", "kubelet")
+    ),
+]
+
+
+def chosen(only: list[str], quick: bool) -> list[Step]:
+    if only:
+        return [step for step in STEPS if any(map(step.matches, only))]
+    return [step for step in STEPS if not (quick and step.section == "burst-110")]
+
+
+def circumstances(binary: Path, is_adjusted: bool) -> Doc:
+    """The machine, and the sizes of the binary and of those for other targets beside it."""
+    cpu = Path("/proc/cpuinfo").read_text()
+    model = re.search(r"^model name\s*: (.*)", cpu, re.MULTILINE)
+    others = (binary.with_name(f"coracle-{target}") for target in ("aarch64", "armv7", "armv6"))
+    return {
+        "machine": {
+            "cpu": model[1] if model else os.uname().machine,
+            "cores": os.cpu_count(),
+            "is_virtual": " hypervisor" in cpu,
+            "has_sha": bool(re.search(r" (sha_ni|sha2)\b", cpu)),
+            "memory_gib": round(os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE") / 2**30),
+            "kernel": os.uname().release.partition("-")[0],
+            "cgroups": "v2" if Path("/sys/fs/cgroup/cgroup.controllers").exists() else "v1",
+        },
+        "binary_bytes": binary.stat().st_size,
+        "other_binaries": {path.name.removeprefix("coracle-"): path.stat().st_size for path in others if path.exists()},
+        "is_adjusted": is_adjusted,
+    }
