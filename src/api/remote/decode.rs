@@ -91,7 +91,7 @@ pub fn change(body: &mut dyn BufRead, resource: &Resource) -> Reply<Option<Chang
         match body.take(MAX_OBJECT_BYTES as u64 + 1).read_until(b'\n', &mut line) {
             Ok(0) => return Ok(None),
             Ok(_) => within_limit(&line)?,
-            Err(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::ConnectionReset) => {
+            Err(error) if matches!(error.kind(), ErrorKind::UnexpectedEof | ErrorKind::BrokenPipe) => {
                 return Ok(None);
             }
             Err(error) => return Err(broken(error)),

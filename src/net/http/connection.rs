@@ -312,7 +312,11 @@ impl Transport for Connection {
 
     fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, ureq::Error> {
         self.socket.set_limit(timeout.for_read());
-        let amount = self.stream.read(self.buffers.input_append_buf())?;
+        let amount = self.stream.read(self.buffers.input_append_buf()).map_err(|error| match error.kind() {
+            // ureq takes these for the clean end of a body that has no stated length.
+            ErrorKind::ConnectionReset | ErrorKind::ConnectionAborted => io::Error::new(ErrorKind::BrokenPipe, error),
+            _ => error,
+        })?;
         self.buffers.input_appended(amount);
         Ok(amount > 0)
     }

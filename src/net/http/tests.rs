@@ -86,6 +86,30 @@ fn a_stalled_read_ends_by_timeout_or_by_shutdown() {
 }
 
 #[test]
+fn a_reset_does_not_end_a_body_of_no_stated_length() {
+    use std::io::{BufRead, BufReader, Read, Write};
+    super::testing::isolate_network();
+    for is_reset in [false, true] {
+        let listener = std::net::TcpListener::bind("127.0.0.1:0").unwrap();
+        let url = format!("http://{}/", listener.local_addr().unwrap());
+        let server = std::thread::spawn(move || {
+            let (mut tcp, _) = listener.accept().unwrap();
+            BufReader::new(&tcp).lines().map_while(Result::ok).find(String::is_empty).unwrap();
+            tcp.write_all(b"HTTP/1.1 200 OK\r\n\r\nso far").unwrap();
+            tcp
+        });
+        let mut body = Options::default().agent().get(url).call().unwrap().into_body().into_reader();
+        let tcp = server.join().unwrap();
+        rustix::net::sockopt::set_socket_linger(&tcp, is_reset.then_some(Duration::ZERO)).unwrap();
+        drop(tcp);
+        match body.read_to_end(&mut Vec::new()) {
+            Ok(length) => assert_eq!((is_reset, length), (false, 6)),
+            Err(error) => assert!(is_reset && explain(error.into()).to_string().contains("reset by peer")),
+        }
+    }
+}
+
+#[test]
 fn a_proxy_tunnels_tls_and_relays_plain_requests() {
     let certificate = SelfSigned::new("far.example", |_| {});
     let far = Server::start(certificate.server(&[]), hello);
