@@ -40,6 +40,7 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
         let remedy = "Start `coracle run` first, or give its --state-dir. A node of a cluster has no API of its own.";
         refuse("no standalone node has served its API from", remedy)
     };
+    dirs.has_format()?;
     let address = match Whereabouts::read(&dirs)?.ok_or_else(never_ran)? {
         Whereabouts::At(address) => address,
         Whereabouts::Off => {

@@ -3,28 +3,29 @@
 //! A record is the manifest's location, a zero byte and its text, in a file named by the location's hash.
 
 use std::ffi::OsString;
-use std::io::ErrorKind;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use crate::manifest::MAX_BYTES;
 use crate::sys::dirs::Dirs;
-use crate::sys::{Context, Result, files, sha256_hex};
+use crate::sys::{Error, Result, damage, files, mount, sha256_hex};
 
 /// The reason of the event for a record that cannot be read or written.
 pub const UNRECORDED: &str = "ManifestsUnrecorded";
+const SEQUEL: &str = "That manifest has no last good version until it is next read whole.";
 const MAX_RECORD_BYTES: u64 = MAX_BYTES + (64 << 10);
 
 #[derive(Clone)]
 pub struct LastGood {
+    state: PathBuf,
     dir: PathBuf,
 }
 
 impl LastGood {
     pub fn new(dirs: &Dirs, source: &str) -> Self {
-        Self { dir: dirs.state.join("last-good").join(source) }
+        Self { state: dirs.state.clone(), dir: dirs.state.join("last-good").join(source) }
     }
 
-    /// Offers each record's location and text, one at a time, and deletes those that are refused or damaged.
+    /// Offers each record's location and text, one at a time, and deletes those that are refused.
     pub fn restore(&self, accept: &mut dyn FnMut(&[u8], &[u8]) -> bool) -> Result<()> {
         let mut first_failure = Ok(());
         for name in files::list(&self.dir)? {
@@ -35,12 +36,28 @@ impl LastGood {
 
     fn offer(&self, name: OsString, accept: &mut dyn FnMut(&[u8], &[u8]) -> bool) -> Result<()> {
         let path = self.dir.join(name);
-        let record = files::read(&path, MAX_RECORD_BYTES)?.unwrap_or_default();
-        let mut parts = record.splitn(2, |byte| *byte == 0);
-        match (parts.next(), parts.next()) {
-            (Some(location), Some(text)) if self.path(location) == path && accept(location, text) => Ok(()),
-            _ => remove(&path),
+        if path.extension().is_some_and(|extension| extension == "tmp") {
+            return mount::remove_tree(&path);
         }
+        let record = damage::load(&self.state, &path, MAX_RECORD_BYTES, SEQUEL, &|record| {
+            let mut parts = record.splitn(2, |byte| *byte == 0);
+            match (parts.next(), parts.next()) {
+                (Some(location), Some(text)) if self.path(location) == path => Ok((location.to_vec(), text.to_vec())),
+                _ => Err(Error::new("it does not hold the manifest that its name promises")),
+            }
+        })?;
+        if record.is_none_or(|(location, text)| accept(&location, &text)) {
+            Ok(())
+        } else {
+            files::remove_durable(&path)
+        }
+    }
+
+    /// Reports a record whose text is no manifest. It stays until it is replaced, since another version of coracle
+    /// may be able to read it.
+    pub fn report_unreadable(&self, location: &[u8]) {
+        let (path, why) = (self.path(location), "its text is not a manifest that this version can read");
+        damage::report(&format!("{} is damaged: {why}. {SEQUEL}", path.display()));
     }
 
     /// Writes nothing if the record is already so.
@@ -54,18 +71,11 @@ impl LastGood {
     }
 
     pub fn forget(&self, location: &[u8]) -> Result<()> {
-        remove(&self.path(location))
+        files::remove_durable(&self.path(location))
     }
 
     fn path(&self, location: &[u8]) -> PathBuf {
         self.dir.join(sha256_hex(location))
-    }
-}
-
-fn remove(path: &Path) -> Result<()> {
-    match std::fs::remove_file(path) {
-        Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
-        removed => removed.cannot("remove", path).and_then(|()| files::sync_parent(path)),
     }
 }
 
@@ -78,7 +88,7 @@ mod tests {
     #[test]
     fn keeps_what_is_accepted_and_writes_only_on_change() {
         let dir = tempfile::tempdir().unwrap();
-        let records = LastGood { dir: dir.path().join("records") };
+        let records = LastGood { state: dir.path().into(), dir: dir.path().join("records") };
         records.save(b"a", b"one\0two").unwrap();
         let inode = || records.path(b"a").metadata().unwrap().ino();
         let before = inode();

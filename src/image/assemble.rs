@@ -10,7 +10,7 @@ use super::layer::unpack;
 use super::oci::{self, Configuration, Descriptor, MAX_DOCUMENT, Manifest};
 use super::record::{Access, Record};
 use super::reference::Digest;
-use super::store::{Claim, discard};
+use super::store::{CHECKPOINT_BYTES, Claim, discard};
 use super::{Inner, PullError, Reference, platform};
 use crate::sys::{Context, Error, Result, printable};
 
@@ -135,7 +135,6 @@ impl Inner {
             let mut slot = None;
             job.block_on(Box::pin(async { slot = Some(self.layer_slots.acquire().await) }))?;
             let staging = claim.dir.join("staging");
-            discard(&staging);
             let spool = claim.dir.join(layer.blob.map_or("blob", |blob| blob.digest.hex()));
             let file = layer.blob.map(|blob| source.layer(blob, &spool)).transpose()?;
             let made = self.make_layer(layer, file, &spool, &claim, job);
@@ -164,9 +163,10 @@ impl Inner {
         let staging = claim.dir.join("staging");
         let mut watched = Measured::new(&mut blob, None, &watch);
         let size = unpack(&mut watched, layer.diff_id, &staging.join("root"), layer.below, job)?;
-        // Gone before the flush, a small download never reaches the disk at all.
+        // Gone before the flush, a small download never reaches the disk at all. A large one is there already, and
+        // stays in case the power fails during the flush.
         drop(blob);
-        if spool.exists() {
+        if total < CHECKPOINT_BYTES && spool.exists() {
             std::fs::remove_file(spool).cannot("remove", spool)?;
         }
         self.store.publish_layer(layer.chain_id, claim, &staging, size)

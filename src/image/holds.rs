@@ -9,25 +9,27 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::sys::dirs::Dirs;
-use crate::sys::{Context, Result, files, sha256_hex};
+use crate::sys::{Context, Result, damage, files, sha256_hex};
 
 const MAX_NOTE: u64 = 4096;
 
 pub struct Holds {
+    state: PathBuf,
     lists: PathBuf,
     note: PathBuf,
 }
 
 impl Holds {
     pub fn at(dirs: &Dirs) -> Self {
-        Self { lists: dirs.run.join("image-holds"), note: dirs.state.join("images/held") }
+        let state = dirs.state.clone();
+        Self { lists: dirs.run.join("image-holds"), note: state.join("images/held"), state }
     }
 
     /// Only the first of a boot writes to the disk.
     pub fn add(&self, holder: &str, list: &str) -> Result<()> {
         files::create_dir(&self.lists)?;
         let view = self.view(&boot_id()?);
-        if files::read(&self.note, MAX_NOTE)?.as_ref() != Some(&view) {
+        if self.read_note()?.as_ref() != Some(&view) {
             files::write_atomic(&self.note, &view)?;
         }
         files::write_atomic(&self.path(holder), list.as_bytes())
@@ -39,18 +41,23 @@ impl Holds {
 
     /// For when the containers and the tmpfs have gone without a reboot.
     pub fn release_all(&self) -> Result<()> {
-        if self.note.exists() { remove(&self.note) } else { Ok(()) }
+        if self.note.is_file() { remove(&self.note) } else { Ok(()) }
     }
 
     /// Each container's list, or `None` if they are out of this process's sight.
     pub fn lists(&self) -> Result<Option<Vec<PathBuf>>> {
-        if let Some(note) = files::read(&self.note, MAX_NOTE)? {
+        if let Some(note) = self.read_note()? {
             let boot = boot_id()?;
             if note.starts_with(&boot) && note != self.view(&boot) {
                 return Ok(None);
             }
         }
         Ok(Some(files::list(&self.lists)?.iter().map(|name| self.lists.join(name)).collect()))
+    }
+
+    /// It is never flushed, so any bytes will do: all but this boot's mean the same.
+    fn read_note(&self) -> Result<Option<Vec<u8>>> {
+        damage::load(&self.state, &self.note, MAX_NOTE, "Nothing is lost.", &|bytes| Ok(bytes.to_vec()))
     }
 
     /// Two file systems that are mounted at one time never share a device number.

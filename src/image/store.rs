@@ -26,18 +26,22 @@ use super::record::Record;
 use super::reference::Digest;
 use crate::sys::clock::Timestamp;
 use crate::sys::dirs::Dirs;
-use crate::sys::{Context, Error, Result, files, printable, random_u64, sha256_hex};
+use crate::sys::{Context, Error, Result, damage, files, mount, random_u64, sha256_hex, tree};
 
+/// A download is flushed at each multiple of this, so a power cut costs no more of it.
+pub const CHECKPOINT_BYTES: u64 = 8 << 20;
 /// How long an interrupted pull waits to be resumed.
 const WORK_LIFETIME: Duration = Duration::from_secs(7 * 24 * 3600);
 /// Another process gives no sign when it lets go of a lock, and a blocking wait could not be cancelled.
 const CLAIM_POLL: Duration = Duration::from_millis(100);
 const MAX_RECORD: u64 = 2 * MAX_DOCUMENT;
 const NEEDS: &str = "needs";
+const FETCHED_AGAIN: &str = "is pulled again when a pod needs it, or must be imported again.";
 /// Work that is of no use once its process has gone.
 const SCRATCH: &str = "scratch-";
 
 pub struct Store {
+    state: PathBuf,
     records: PathBuf,
     layers: PathBuf,
     work: PathBuf,
@@ -54,14 +58,17 @@ impl Claim {
     pub fn discard(self) {
         discard(&self.dir);
     }
+
+    /// Only plain files serve a later attempt. Anything else is a half-unpacked layer, or damage.
+    fn keep_only_files(&self) -> Result<()> {
+        let paths = files::list(&self.dir)?.into_iter().map(|name| self.dir.join(name));
+        paths.filter(|path| !path.is_file()).try_for_each(|path| mount::remove_tree(&path))
+    }
 }
 
 /// What cannot be deleted now is met again by a later sweep.
 pub fn discard(dir: &Path) {
-    match fs::remove_dir_all(dir) {
-        Err(error) if error.kind() != ErrorKind::NotFound => log::warn!("cannot remove {}: {error}", dir.display()),
-        _ => {}
-    }
+    mount::remove_tree(dir).unwrap_or_else(|error| log::warn!("{error}"));
 }
 
 fn lock(dir: &Path, how: fn(&File) -> std::io::Result<()>) -> Result<File> {
@@ -78,11 +85,14 @@ impl Store {
     /// Touches nothing.
     pub fn at(dirs: &Dirs) -> Self {
         let [records, layers, work] = ["records", "layers", "work"].map(|name| dirs.state.join("images").join(name));
-        Self { records, layers, work, holds: Holds::at(dirs) }
+        Self { state: dirs.state.clone(), records, layers, work, holds: Holds::at(dirs) }
     }
 
     fn create(&self) -> Result<()> {
-        [&self.records, &self.layers, &self.work].into_iter().try_for_each(|dir| files::create_dir_durable(dir))
+        [&self.records, &self.layers, &self.work].into_iter().try_for_each(|dir| {
+            damage::clear_way(&self.state, dir);
+            files::create_dir_durable(dir)
+        })
     }
 
     pub fn layer_root(&self, chain_id: &Digest) -> PathBuf {
@@ -94,8 +104,21 @@ impl Store {
     }
 
     pub fn layer_size(&self, chain_id: &Digest) -> u64 {
-        let size = files::read(&self.layers.join(chain_id.hex()).join("size"), 32).ok().flatten();
-        size.and_then(|digits| String::from_utf8(digits).ok()?.parse().ok()).unwrap_or(0)
+        let file = self.layers.join(chain_id.hex()).join("size");
+        let noted = damage::load(&self.state, &file, 32, "The layer is measured again.", &|digits| {
+            String::from_utf8_lossy(digits).parse().map_err(|_| Error::new("it is not a number"))
+        });
+        noted.ok().flatten().unwrap_or_else(|| {
+            let mut size = 0u64;
+            let mut count = |entry: &tree::Entry| {
+                size = size.saturating_add(entry.metadata.blocks().saturating_mul(512));
+                Ok(())
+            };
+            if File::open(self.layer_root(chain_id)).is_ok_and(|root| tree::walk(&root, &mut count).is_ok()) {
+                let _ = files::write_durable(&file, size.to_string().as_bytes());
+            }
+            size
+        })
     }
 
     /// Moves `staging`, which holds `root`, into the store. Its contents reach the disk before its name does.
@@ -114,22 +137,28 @@ impl Store {
         if let (None, Some(digest)) = (&record, name.digest()) {
             record = self.list()?.into_iter().find(|other| other.digest == *digest && other.name.name() == name.name());
         }
-        Ok(record.filter(|record| record.layers.iter().all(|layer| self.has_layer(layer))))
+        let Some(record) = record else { return Ok(None) };
+        let Some(lost) = record.layers.iter().find(|layer| !self.has_layer(layer)) else { return Ok(Some(record)) };
+        // Unless the image has been removed since its record was read.
+        if self.read(&name_key(&record.name))?.is_some_and(|now| now.id == record.id) {
+            let (root, name) = (self.layer_root(lost), record.name);
+            damage::report(&format!("{} is damaged: it is not a folder. Image {name} {FETCHED_AGAIN}", root.display()));
+        }
+        Ok(None)
     }
 
     /// A damaged record counts as absent, and the next pull replaces it.
     fn read(&self, key: &str) -> Result<Option<Record>> {
-        let path = self.records.join(key);
-        let bytes = match files::read(&path, MAX_RECORD) {
-            Ok(None) => return Ok(None),
-            Err(error) if error.errno().is_some() => return Err(error),
-            bytes => bytes.ok().flatten().unwrap_or_default(),
-        };
-        let record = Record::decode(&bytes).ok().filter(|record| name_key(&record.name) == key);
-        if record.is_none() {
-            log::warn!("ignoring the damaged image record {}", printable(&path.to_string_lossy()));
-        }
-        Ok(record)
+        damage::load(
+            &self.state,
+            &self.records.join(key),
+            MAX_RECORD,
+            &format!("Its image {FETCHED_AGAIN}"),
+            &|bytes| {
+                let record = Some(Record::decode(bytes)?).filter(|record| name_key(&record.name) == key);
+                record.ok_or_else(|| Error::new("it describes another image"))
+            },
+        )
     }
 
     pub fn list(&self) -> Result<Vec<Record>> {
@@ -183,9 +212,10 @@ impl Store {
     pub fn claim(&self, key: &str, job: &Job) -> Result<Claim> {
         self.create()?;
         loop {
+            damage::clear_way(&self.state, &self.work.join(key));
             files::create_dir(&self.work.join(key))?;
             match self.try_claim(key)? {
-                Some(claim) => return Ok(claim),
+                Some(claim) => return claim.keep_only_files().map(|()| claim),
                 None => job.sleep(CLAIM_POLL)?,
             }
         }
@@ -258,7 +288,8 @@ impl Store {
             let age = touched.map(|touched| Timestamp::now().since(touched));
             match if age.is_some_and(|age| age > WORK_LIFETIME) { self.try_claim(&key)? } else { None } {
                 Some(abandoned) => throw(&abandoned.dir)?,
-                None => note(&needs)?,
+                None if needs.is_file() => note(&needs)?,
+                None => {}
             }
         }
         let held = self.holds.lists()?;

@@ -7,16 +7,18 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Duration;
 
+use rustix::io::Errno;
+
 use super::devices::{self, Declaration, Devices};
 use super::objects::Objects;
-use super::{Facts, Node, Parts, network};
+use super::{Facts, Node, Parts, layout, network};
 use crate::api::events::Recorder;
 use crate::image::{Images, RegistrySettings};
 use crate::net::{self, Cidr, PodNetwork};
 use crate::runtime::{self, Cgroups, Keeper};
 use crate::sys::clock::Uptime;
 use crate::sys::dirs::Dirs;
-use crate::sys::{Context, Result, files, mount};
+use crate::sys::{Context, Error, Result, damage, files, mount};
 
 const LOCK_POLL: Duration = Duration::from_millis(20);
 
@@ -44,9 +46,18 @@ impl Home {
         let path = dirs.state.join("lock");
         // A disk that has gone read-only must not keep the agent from its running pods.
         let create = || OpenOptions::new().append(true).create(true).mode(0o600).open(&path);
-        let lock = File::open(&path).or_else(|_| create()).cannot("open", &path)?;
+        let opened = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK).open(&path).map_err(Error::from);
+        let lock = opened.or_else(|error| {
+            if error.errno() != Some(Errno::NOENT) && !damage::is_passing(&error) {
+                damage::set_aside(&dirs.state, &path, &error, "It is made again.");
+            }
+            create().cannot("open", &path)
+        })?;
         match lock.try_lock() {
-            Ok(()) => Ok(Some(Self { dirs: Rc::new(dirs.clone()), _lock: lock })),
+            Ok(()) => {
+                layout::check(&dirs.state);
+                Ok(Some(Self { dirs: Rc::new(dirs.clone()), _lock: lock }))
+            }
             Err(TryLockError::WouldBlock) => Ok(None),
             Err(TryLockError::Error(error)) => Err(error).cannot("lock", &path),
         }

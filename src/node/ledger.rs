@@ -9,7 +9,7 @@ use serde_json::Value;
 use super::lifecycle::State;
 use crate::model::{FromJson, Pod, ToJson};
 use crate::sys::dirs::Dirs;
-use crate::sys::{Context, Result, files, mount, printable};
+use crate::sys::{Context, Result, damage, files, mount, printable};
 
 /// Twice the largest manifest.
 const MAX_BYTES: u64 = 20 << 20;
@@ -64,7 +64,11 @@ impl Ledger {
     }
 
     pub fn lasting(&self) -> Option<State> {
-        load(&record_of(&self.state_dir), State::read)
+        let (state, record) = (self.state_dir.ancestors().nth(2)?, record_of(&self.state_dir));
+        let sequel = "Its pod starts anew, even if it had finished.";
+        let loaded =
+            damage::load(state, &record, MAX_BYTES, sequel, &|bytes| State::read(&serde_json::from_slice(bytes)?));
+        loaded.inspect_err(|error| log::warn!("ignoring a pod's record: {error}")).ok()?
     }
 
     /// Ends the pod's life in this boot. What is on disk stays.
@@ -76,7 +80,7 @@ impl Ledger {
     /// after a failure, or the next agent could take up this pod in place of its successor.
     pub fn erase(&self) -> Result<()> {
         let [logs, run, state] = [&self.log_dir, &self.run_dir, &self.state_dir].map(|dir| mount::remove_tree(dir));
-        logs.and(run).and(state).and_then(|()| remove_file(&record_of(&self.state_dir))).and(self.close())
+        logs.and(run).and(state).and_then(|()| mount::remove_tree(&record_of(&self.state_dir))).and(self.close())
     }
 }
 

@@ -7,6 +7,7 @@ mod facts;
 mod handle;
 mod home;
 pub mod kept;
+mod layout;
 mod ledger;
 mod lifecycle;
 pub mod machine;

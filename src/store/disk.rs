@@ -13,7 +13,7 @@ use super::{KINDS, Kind, tree};
 use crate::api::escape;
 use crate::model::{FromJson, ObjectMeta};
 use crate::sys::clock::Uptime;
-use crate::sys::{Context, Error, Result, files, sha256_hex};
+use crate::sys::{Context, Error, Result, damage, files, mount, sha256_hex};
 
 const BLOCK: u64 = 1_000_000_000;
 /// Every start that can write skips this many versions, and leaves them to the starts that could not.
@@ -99,13 +99,18 @@ pub struct Loaded {
 
 pub fn load(folder: &Path) -> Result<Loaded> {
     let (mut objects, mut damaged) = (Vec::new(), Vec::new());
+    let state = folder.parent().unwrap_or(folder);
+    damage::check_folder(state, folder);
+    damage::clear_way(state, &folder.join(DAMAGED));
     for kind in &KINDS {
         let dir = folder.join(kind.resource.plural);
+        damage::check_folder(state, &dir);
         for path in files::list(&dir)?.into_iter().map(|name| dir.join(name)) {
             match path.extension().and_then(|extension| extension.to_str()) {
-                Some("tmp") => drop(fs::remove_file(path)),
+                Some("tmp") => drop(mount::remove_tree(&path)),
                 Some("json") => match read(folder, kind, &path) {
                     Ok(object) => objects.push(object),
+                    Err(error) if damage::is_passing(&error) => return Err(error).cannot("read", &path),
                     Err(error) => damaged.push(Damage { kind, path, error }),
                 },
                 _ => {}
@@ -133,7 +138,7 @@ pub fn load(folder: &Path) -> Result<Loaded> {
 }
 
 fn read(folder: &Path, kind: &'static Kind, file: &Path) -> Result<Transition> {
-    let object: Value = serde_json::from_slice(&files::read(file, MAX_FILE_BYTES)?.unwrap_or_default())?;
+    let object: Value = serde_json::from_slice(&damage::read(file, MAX_FILE_BYTES)?.unwrap_or_default())?;
     let (metadata, key) = (ObjectMeta::read(&object["metadata"])?, state::key_of(&object));
     let is_whole = object["kind"] == kind.resource.kind
         && object["apiVersion"] == kind.resource.api_version
@@ -150,6 +155,7 @@ pub fn set_aside(folder: &Path, kind: &Kind, file: &Path) -> Result<PathBuf> {
     let name = file.file_name().unwrap_or_default().to_string_lossy();
     let aside = folder.join(DAMAGED).join(format!("{}-{name}", kind.resource.plural));
     files::create_dir_durable(&folder.join(DAMAGED))?;
+    mount::remove_tree(&aside)?;
     fs::rename(file, &aside).cannot("move", file)?;
     files::sync_parent(&aside).and_then(|()| files::sync_parent(file)).map(|()| aside)
 }

@@ -73,6 +73,24 @@ pub fn check_folder(state: &Path, folder: &Path) {
     }
 }
 
+/// Sets aside a file that stands where `folder`, or one above it, belongs. Unlike `check_folder`, it never moves a
+/// folder, so it suits those that hold a pod's data.
+pub fn clear_way(state: &Path, folder: &Path) {
+    let mut below_state = folder.ancestors().take_while(|path| *path != state && path.starts_with(state));
+    if let Some((path, found)) = below_state.find_map(|path| Some((path, path.symlink_metadata().ok()?)))
+        && !found.is_dir()
+        && !found.is_symlink()
+    {
+        set_aside(state, path, &Error::new("it is not a folder"), "What the folder held is lost.");
+    }
+}
+
+/// The text of a file of one line. Without its newline it has been cut short, and may mean something else.
+pub fn line(bytes: &[u8]) -> Result<&str> {
+    let text = str::from_utf8(bytes).ok().and_then(|text| text.strip_suffix('\n'));
+    text.map(str::trim_ascii).ok_or_else(|| Error::new("it is not a whole line of text"))
+}
+
 /// Moves a file or folder out of the way, and reports it. If the disk refuses, it stays, and is reported only once.
 pub fn set_aside(state: &Path, file: &Path, why: &Error, sequel: &str) {
     let mut stuck = STUCK.lock().unwrap_or_else(PoisonError::into_inner);

@@ -2,10 +2,11 @@
 
 use std::path::{Path, PathBuf};
 
-use super::{Context, Error, Result, files, sha256_hex};
+use super::{Context, Error, Result, damage, files, sha256_hex};
 
 const DEFAULT_STATE: &str = "/var/lib/coracle";
 const FORMAT: &str = "1";
+const MAX_FORMAT_BYTES: u64 = 64;
 
 #[derive(Clone, Debug)]
 pub struct Dirs {
@@ -39,15 +40,26 @@ impl Dirs {
             return Ok(());
         }
         files::create_dir_durable(&self.state)?;
-        // Two first commands may race to write the same bytes, and either may win.
         let marker = self.state.join("format");
+        damage::load(&self.state, &marker, MAX_FORMAT_BYTES, "It is written again.", &format_number)?;
+        // Two first commands may race to write the same bytes, and either may win. A node in use can do without.
         files::write_durable(&marker, format!("{FORMAT}\n").as_bytes())
-            .or_else(|error| if marker.exists() { Ok(()) } else { Err(error) })
+            .or_else(|error| if marker.exists() || self.is_in_use() { Ok(()) } else { Err(error) })
     }
 
-    /// False for a folder that has never been used. Fails for one that this version cannot read.
+    /// False if the folder has never been used, or its format file is damaged. Fails if this version cannot read it.
     pub fn has_format(&self) -> Result<bool> {
-        match files::read(&self.state.join("format"), 64)? {
+        let marker = self.state.join("format");
+        let found = damage::read(&marker, MAX_FORMAT_BYTES);
+        let is_damaged = match &found {
+            Ok(found) => found.as_deref().is_some_and(|bytes| format_number(bytes).is_err()),
+            Err(error) => !damage::is_passing(error),
+        };
+        // In any other folder, a file of that name is somebody else's.
+        if is_damaged && self.is_in_use() {
+            return Ok(false);
+        }
+        match found.cannot("read", &marker)? {
             Some(found) if found.trim_ascii() != FORMAT.as_bytes() => Err(Error::new(format!(
                 "state folder {} has format {:?}, and this version reads format {FORMAT}",
                 self.state.display(),
@@ -58,9 +70,18 @@ impl Dirs {
         }
     }
 
+    fn is_in_use(&self) -> bool {
+        ["lock", "images/records"].iter().any(|name| self.state.join(name).exists())
+    }
+
     pub fn agent_socket(&self) -> PathBuf {
         self.run.join("agent.sock")
     }
+}
+
+/// Every format, later ones too, is a whole number.
+fn format_number(bytes: &[u8]) -> Result<u64> {
+    String::from_utf8_lossy(bytes.trim_ascii()).parse().map_err(|_| Error::new("it is not a number"))
 }
 
 /// The canonical form of a path whose last parts may not exist yet.
@@ -104,5 +125,17 @@ mod tests {
         let error = Dirs::locate(Some(dir.path().into())).unwrap().open_state().unwrap_err();
         assert!(error.to_string().contains("has format \"2\""), "{error}");
         assert_eq!(std::fs::read(dir.path().join("format")).unwrap(), b"2\n");
+    }
+
+    #[test]
+    fn a_format_that_is_no_number_is_damage_only_in_a_folder_that_a_node_has_used() {
+        let dir = tempfile::tempdir().unwrap();
+        let dirs = Dirs::locate(Some(dir.path().into())).unwrap();
+        std::fs::write(dir.path().join("format"), "A4").unwrap();
+        assert!(dirs.open_state().is_err());
+        assert_eq!(files::list(dir.path()).unwrap(), ["format"]);
+        std::fs::write(dir.path().join("lock"), "").unwrap();
+        dirs.open_state().unwrap();
+        assert_eq!(dirs.has_format(), Ok(true));
     }
 }

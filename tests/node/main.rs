@@ -6,6 +6,7 @@
 mod harness;
 
 mod commands;
+mod damage;
 mod devices;
 mod doctor;
 mod environment;

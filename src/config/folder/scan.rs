@@ -142,6 +142,8 @@ impl Scanner {
             // A record that this version cannot read is kept until its file is mended or removed.
             if self.take_in(at, text, true).is_ok() {
                 self.ledger.files[at].version.digest = sha256_hex(text);
+            } else {
+                records.report_unreadable(location);
             }
             true
         });

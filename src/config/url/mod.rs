@@ -199,6 +199,8 @@ fn restore(url: &Url, records: &LastGood, _digest: &str) -> Result<Reading> {
         let wanted = location == url.location();
         if let Some(Ok((pods, _))) = wanted.then(|| url.pods(text)) {
             (reading.digest, reading.pods) = (Some(sha256_hex(text)), Some(pods));
+        } else if wanted {
+            records.report_unreadable(location);
         }
         wanted
     });

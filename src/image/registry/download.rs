@@ -1,7 +1,7 @@
 //! Downloads a blob to a file, going on from whatever an earlier attempt, process or boot left there.
 
 use std::fs::{File, OpenOptions};
-use std::io::{Read, Seek};
+use std::io::{self, Read, Seek};
 use std::path::Path;
 
 use super::client::Ask;
@@ -11,6 +11,7 @@ use crate::image::PullError;
 use crate::image::job::Stage;
 use crate::image::layer::stream::{Disk, Measured};
 use crate::image::oci::Descriptor;
+use crate::image::store::CHECKPOINT_BYTES;
 use crate::net::http;
 use crate::sys::{Context, Error, Result, random_u64};
 
@@ -92,9 +93,23 @@ fn append(session: &mut Session, blob: &Descriptor, file: &File, disk: &mut Disk
     };
     // One byte more than is due shows a blob that is too long.
     let mut body = response.reader().take(blob.size.saturating_sub(start).saturating_add(1));
-    Ok(match disk.copy(&mut Measured::new(&mut body, None, &watch), file)? {
-        Ok(_) if is_whole => Sent::All,
-        Ok(_) => Sent::Part(Error::new("the registry sent only part of it")),
+    Ok(match copy_flushing(disk, &mut Measured::new(&mut body, None, &watch), file, start)? {
+        Ok(()) if is_whole => Sent::All,
+        Ok(()) => Sent::Part(Error::new("the registry sent only part of it")),
         Err(error) => Sent::Part(http::explain(error.into())),
     })
+}
+
+/// Like `Disk::copy` to a file that has `at` bytes, with a flush at each checkpoint.
+fn copy_flushing(disk: &mut Disk, source: &mut dyn Read, file: &File, mut at: u64) -> Result<io::Result<()>> {
+    loop {
+        let due = CHECKPOINT_BYTES - at % CHECKPOINT_BYTES;
+        match disk.copy(&mut source.take(due), file)? {
+            Ok(copied) if copied == due => at += due,
+            ended => return Ok(ended.map(drop)),
+        }
+        // The first also makes the file's name last, and the pull's lease, which keeps it from being swept.
+        let flushed = if at == CHECKPOINT_BYTES { rustix::fs::syncfs(file) } else { rustix::fs::fdatasync(file) };
+        flushed.context(|| "cannot write to the disk")?;
+    }
 }

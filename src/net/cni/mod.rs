@@ -21,7 +21,7 @@ use super::netlink::Request;
 use super::pods::{POD_LINK, socket_in};
 use crate::model::{FromJson, ToJson};
 use crate::sys::dirs::Dirs;
-use crate::sys::{Context, Error, Result, files, mount, random_u64};
+use crate::sys::{Context, Error, Result, damage, files, mount, random_u64};
 
 const MAX_RECORD_BYTES: u64 = 8 << 20;
 const NSFS_MAGIC: u32 = 0x6e73_6673;
@@ -49,13 +49,14 @@ views! {
 
 #[derive(Clone)]
 pub struct Attachments {
+    state: PathBuf,
     records: PathBuf,
     scratch: PathBuf,
 }
 
 impl Attachments {
     pub fn new(dirs: &Dirs) -> Self {
-        Self { records: dirs.state.join("cni"), scratch: dirs.run.join("cni") }
+        Self { state: dirs.state.clone(), records: dirs.state.join("cni"), scratch: dirs.run.join("cni") }
     }
 
     /// Gives the addresses of `eth0`. After an error, the plugins have been told to undo their work.
@@ -166,11 +167,14 @@ impl Attachments {
 
     /// Every plugin has its turn whatever became of the last, so that one fault leaks as little as it can.
     fn undo(&self, file: &Path, netns: &Path) -> Result<()> {
-        let Ok(record) = read_record(file).inspect_err(|error| log::warn!("a CNI attachment is lost: {error}")) else {
-            return Ok(());
-        };
+        let json = |bytes: &[u8]| Ok(serde_json::from_slice::<Value>(bytes)?);
+        let sequel = "The CNI plugins delete the attachment without it.";
+        let result = damage::load(&self.state, &result_of(file), MAX_RECORD_BYTES, sequel, &json)?;
+        let sequel = "The CNI plugins may keep a pod's old address reserved.";
+        let record = damage::load(&self.state, file, MAX_RECORD_BYTES, sequel, &|bytes| Record::read(&json(bytes)?))?;
+        let Some(record) = record else { return Ok(()) };
         let network = Network::read(&serde_json::from_str(&record.network)?, &record.path)?;
-        let result = read_json(&result_of(file)).ok().filter(|_| network.deletes_with_result());
+        let result = result.filter(|_| network.deletes_with_result());
         let netns = if mount::magic(netns) == Some(NSFS_MAGIC) { netns } else { "".as_ref() };
         let delete = |plugin| self.call("DEL", &record, &network, plugin, netns, result.as_ref()).map(drop);
         network.plugins.iter().rev().map(delete).fold(Ok(()), Result::and)
@@ -221,7 +225,7 @@ fn erase(record: &Path) -> Result<()> {
 }
 
 fn read_json(file: &Path) -> Result<Value> {
-    serde_json::from_slice(&files::read(file, MAX_RECORD_BYTES)?.unwrap_or_default()).cannot("read", file)
+    serde_json::from_slice(&damage::read(file, MAX_RECORD_BYTES)?.unwrap_or_default()).cannot("read", file)
 }
 
 fn read_record(file: &Path) -> Result<Record> {

@@ -140,3 +140,18 @@ fn addresses_are_read_from_every_version() {
         assert_eq!(format!("{:?}", addresses(&result)), want);
     }
 }
+
+#[test]
+fn a_damaged_record_is_set_aside_and_the_pod_attaches_again() {
+    let rig = Rig::new();
+    rig.add("net").unwrap();
+    let harms: [fn(&Path) -> std::io::Result<()>; 3] =
+        [|file| fs::write(file, ""), |file| fs::write(file, "{\"id\":"), |file| fs::create_dir(file)];
+    for (count, (ending, harm)) in ["json", "result"].iter().flat_map(|it| harms.map(|harm| (it, harm))).enumerate() {
+        let file = rig.attachments.file("pod", ending);
+        fs::remove_file(&file).and_then(|()| harm(&file)).unwrap();
+        rig.attachments.clear("pod", "/nowhere".as_ref()).unwrap();
+        assert_eq!(files::list(&rig.dir.path().join("state/damaged")).unwrap().len(), count + 1);
+        assert_eq!(rig.add("net").ok(), rig.attachments.addresses("pod"));
+    }
+}

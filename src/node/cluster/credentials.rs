@@ -12,11 +12,11 @@ use super::signing::{self, APPROVAL_WAIT, NODES_GROUP, Purpose};
 use crate::api::kubeconfig::{Kubeconfig, Text, User};
 use crate::api::x509::Summary;
 use crate::api::{self, Api, Failure, Remote, Reply, Retry, jitter};
-use crate::net::tls::MAX_PEM_BYTES;
+use crate::net::tls::{self, MAX_PEM_BYTES};
 use crate::sys::clock::{Timestamp, Uptime, timeout};
 use crate::sys::dirs::Dirs;
 use crate::sys::pool::DISK;
-use crate::sys::{Context, Error, Result, files, sha256_hex};
+use crate::sys::{Context, Error, Result, damage, files, sha256_hex};
 
 /// A clock may be set at any time, so no wait that depends on it is longer.
 pub(super) const RECHECK: Duration = Duration::from_secs(600);
@@ -51,6 +51,9 @@ impl Credentials {
     ) -> Result<Self> {
         let pem = dirs.state.join("pki/client.pem");
         let path = kubeconfig.map_or_else(|| dirs.state.join("pki/kubeconfig"), Path::to_owned);
+        if let (None, Some(bootstrap)) = (kubeconfig, bootstrap) {
+            mend_own_kubeconfig(dirs, &path, bootstrap, &pem)?;
+        }
         let (config, unwritten) = match (Kubeconfig::load(&path)?, bootstrap) {
             (Some(config), _) => (config, None),
             (None, Some(bootstrap)) => {
@@ -66,10 +69,14 @@ impl Credentials {
         };
         let authority = config.cluster.authority();
         let membership = format!("{node_name} {} {}", config.cluster.server, sha256_hex(&authority));
+        let names_pem = matches!(&config.user.certificate, Some((Text::File(file), _)) if *file == pem);
         let remote = Remote::new(config);
-        remote.login().adopt(files::read(&pem, MAX_PEM_BYTES)?.unwrap_or_default());
+        let sequel = "The node goes back to its kubeconfig's certificate, or else needs --bootstrap-kubeconfig.";
+        let parse = |text: &[u8]| tls::certified_key(text, text).map(|_| text.to_vec());
+        remote.login().adopt(damage::load(&dirs.state, &pem, MAX_PEM_BYTES, sequel, &parse)?.unwrap_or_default());
         let lacking = match remote.login().certificate() {
-            Err(error) if !bootstrap.is_some_and(Path::exists) => {
+            // A node that has lost the certificate that it was given still runs its pods.
+            Err(error) if (!names_pem || unwritten.is_some()) && !bootstrap.is_some_and(Path::exists) => {
                 return Err(error.during(format!("kubeconfig {}", path.display())));
             }
             Err(_) => true,
@@ -211,6 +218,17 @@ impl Credentials {
         ))
         .remedy("Replace the kubeconfig, or give --bootstrap-kubeconfig, and restart the agent.")
     }
+}
+
+/// The node's own kubeconfig only repeats the bootstrap one's cluster, so its loss need not cost a certificate.
+fn mend_own_kubeconfig(dirs: &Dirs, path: &Path, bootstrap: &Path, pem: &Path) -> Result<()> {
+    let (was_there, sequel) = (path.exists(), "It is written again from the bootstrap kubeconfig.");
+    let parse = |_: &[u8]| Kubeconfig::load(path);
+    if damage::load(&dirs.state, path, MAX_PEM_BYTES, sequel, &parse)?.is_none() && was_there {
+        let text = load_bootstrap(bootstrap)?.cluster.kubeconfig_for(pem);
+        write(path, text.as_bytes()).unwrap_or_else(|error| log::warn!("{error}"));
+    }
+    Ok(())
 }
 
 fn load_bootstrap(path: &Path) -> Result<Kubeconfig> {

@@ -52,7 +52,7 @@ pub struct Subnet {
 impl Subnet {
     pub fn restore(node: &Node) -> Self {
         let file = node.dirs().state.join("pod-cidr");
-        let remembered = read_range(&file);
+        let remembered = read_range(node.dirs(), &file);
         node.update_facts(|facts| facts.network.allocation = remembered.map_or(Allocation::Awaited, Allocation::Given));
         Self { file, remembered }
     }

@@ -43,7 +43,10 @@ pub async fn start(node: Rc<Node>, settings: Settings) -> Result<()> {
     let inotify = (settings.in_cluster && settings.cni != CniUse::Never).then(Inotify::new);
     let inotify = inotify.and_then(|made| made.inspect_err(|error| log::warn!("{error}")).ok()).map(Arc::new);
     let cni_folder = inotify.map(|inotify| (inotify.clone(), Watches::new(inotify)));
-    let picked = settings.passing_subnet.or_else(|| read_range(&node.dirs().state.join(PICKED))).unwrap_or_default();
+    let picked = settings
+        .passing_subnet
+        .or_else(|| read_range(node.dirs(), &node.dirs().state.join(PICKED)))
+        .unwrap_or_default();
     let (lan, changes) = (LanChanges::subscribe()?, node.changes());
     spawn(retry_deletions(node.clone())).detach();
     let mut own = Follower { node, settings, picked, cni_folder, warned: Vec::new() };

@@ -13,7 +13,7 @@ pub use follow::start;
 use crate::net::cni::Network;
 use crate::net::{self, Cidr, OtherNode};
 use crate::sys::dirs::Dirs;
-use crate::sys::files;
+use crate::sys::{Error, damage, files};
 
 /// Where a Service range that nobody chose is looked for, after the usual one.
 const SERVICE_PLACES: [[u8; 2]; 3] = [[172, 28], [100, 96], [198, 19]];
@@ -113,7 +113,7 @@ impl Plan {
 /// the node first asked. Services keep their addresses, so the answer stays.
 pub fn service_range(dirs: &Dirs, usual: Cidr) -> Cidr {
     let file = dirs.state.join("service-cidr");
-    if let Some(range) = read_range(&file) {
+    if let Some(range) = read_range(dirs, &file) {
         return range;
     }
     let others = SERVICE_PLACES.into_iter().filter_map(|[a, b]| Cidr::around(Ipv4Addr::new(a, b, 0, 0).into(), 16));
@@ -126,8 +126,9 @@ pub fn service_range(dirs: &Dirs, usual: Cidr) -> Cidr {
 }
 
 /// A damaged record is as good as none.
-pub(super) fn read_range(file: &Path) -> Option<Cidr> {
-    str::from_utf8(&files::read(file, 64).ok()??).ok()?.trim().parse().ok()
+pub(super) fn read_range(dirs: &Dirs, file: &Path) -> Option<Cidr> {
+    let parse = |bytes: &[u8]| damage::line(bytes)?.parse().map_err(|_| Error::new("it is not a range of addresses"));
+    damage::load(&dirs.state, file, 64, "The range is chosen or asked for again.", &parse).ok()?
 }
 
 pub(super) fn write_range(file: &Path, range: Cidr) -> crate::sys::Result<()> {

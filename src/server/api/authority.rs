@@ -14,7 +14,7 @@ use serde_json::Value;
 
 use crate::server::https::timeless;
 use crate::sys::dirs::Dirs;
-use crate::sys::{Context, Error, Result, files, sha256_hex};
+use crate::sys::{Context, Error, Result, damage, files, sha256_hex};
 
 pub const ADMIN: &str = "admin";
 pub const ADMIN_GROUP: &str = "system:masters";
@@ -30,10 +30,9 @@ pub struct Authority(Rc<[String; 4]>);
 impl Authority {
     /// Makes the credentials if there are none, or if they are damaged.
     pub fn open(dirs: &Dirs) -> Result<Self> {
-        match Self::read(dirs) {
-            Ok(Some(kept)) => return Ok(kept),
-            Ok(None) => {}
-            Err(error) => log::warn!("making new credentials, so fetch `coracle kubeconfig` again: {error}"),
+        let sequel = "The API has new credentials, so fetch `coracle kubeconfig` again.";
+        if let Some(kept) = damage::load(&dirs.state, &path(dirs), MAX_FILE_BYTES, sequel, &Self::parse)? {
+            return Ok(kept);
         }
         let made = Self::generate().map_err(failed).context(|| "cannot make the API's credentials")?;
         let (path, text) = (path(dirs), made.0.concat());
@@ -48,14 +47,18 @@ impl Authority {
     /// `None` if the API has never been started here.
     pub fn read(dirs: &Dirs) -> Result<Option<Self>> {
         let path = path(dirs);
-        let Some(bytes) = files::read(&path, MAX_FILE_BYTES)? else { return Ok(None) };
+        let Some(bytes) = damage::read(&path, MAX_FILE_BYTES).cannot("read", &path)? else { return Ok(None) };
+        Self::parse(&bytes).map(Some).map_err(|_| Error::new(format!("{} is damaged", path.display())))
+    }
+
+    fn parse(bytes: &[u8]) -> Result<Self> {
         let parse = || {
-            let (text, sum) = str::from_utf8(&bytes).ok()?.rsplit_once(CHECKSUM)?;
+            let (text, sum) = str::from_utf8(bytes).ok()?.rsplit_once(CHECKSUM)?;
             let blocks = text.split("-----BEGIN").skip(1).map(|rest| format!("-----BEGIN{rest}"));
             let blocks = blocks.collect::<Vec<_>>().try_into().ok()?;
             (sha256_hex(text.as_bytes()) == sum.trim_ascii()).then(|| Self(Rc::new(blocks)))
         };
-        parse().map(Some).ok_or_else(|| Error::new(format!("{} is damaged", path.display())))
+        parse().ok_or_else(|| Error::new("its checksum is wrong or missing"))
     }
 
     /// What clients must trust.

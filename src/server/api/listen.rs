@@ -8,7 +8,7 @@ use smol::Async;
 
 use crate::server::https;
 use crate::sys::dirs::Dirs;
-use crate::sys::{Error, Result, files};
+use crate::sys::{Error, Result, damage, files};
 
 const DEFAULT_PORT: u16 = 6443;
 
@@ -104,12 +104,12 @@ pub enum Whereabouts {
 impl Whereabouts {
     /// `None` if no agent has said.
     pub fn read(dirs: &Dirs) -> Result<Option<Self>> {
-        let text = files::read(&Self::path(dirs), 256)?.unwrap_or_default();
-        Ok(match str::from_utf8(text.trim_ascii()).unwrap_or_default() {
-            "off" => Some(Self::Off),
-            "cluster" => Some(Self::Cluster),
-            address => address.parse().ok().map(Self::At),
-        })
+        let parse = |bytes: &[u8]| match damage::line(bytes)? {
+            "off" => Ok(Self::Off),
+            "cluster" => Ok(Self::Cluster),
+            address => address.parse().map(Self::At).map_err(|_| Error::new("it is not an address")),
+        };
+        damage::load(&dirs.state, &Self::path(dirs), 256, "The agent writes it again when it starts.", &parse)
     }
 
     /// A full disk is no reason not to serve.

@@ -16,13 +16,13 @@ use crate::net::tls::{self, MAX_PEM_BYTES};
 use crate::server::https::{server_config, timeless};
 use crate::sys::dirs::Dirs;
 use crate::sys::pool::DISK;
-use crate::sys::{Context, Error, Result, files};
+use crate::sys::{Context, Error, Result, damage, files};
 
 pub struct Tls {
     clients: Arc<dyn ClientCertVerifier>,
     /// A certificate and its key, and when each was last changed.
     files: Option<([PathBuf; 2], [Option<SystemTime>; 2])>,
-    /// Where the node keeps the certificate that it shows for want of those, and the name in it.
+    /// The state folder, where the node keeps the certificate that it shows for want of those, and the name in it.
     own: (PathBuf, String),
     config: Option<Arc<ServerConfig>>,
 }
@@ -37,13 +37,19 @@ impl Tls {
                 let config = server_config(&clients, load(&paths)?)?;
                 (Some((paths, changed)), Some(config))
             }
-            (None, None) => (settings.signed_file.clone().map(|both| ([both.clone(), both], [None; 2])), None),
+            (None, None) => {
+                if let Some(file) = &settings.signed_file {
+                    let sequel = "The cluster is asked for another.";
+                    damage::load(&dirs.state, file, MAX_PEM_BYTES, sequel, &|pem| tls::certified_key(pem, pem))?;
+                }
+                (settings.signed_file.clone().map(|both| ([both.clone(), both], [None; 2])), None)
+            }
             _ => {
                 return Err(Error::new("a serving certificate and its key go together")
                     .remedy("Give both --tls-cert-file and --tls-private-key-file, or neither."));
             }
         };
-        Ok(Self { clients, files, own: (dirs.state.join("pki/serving.pem"), name.to_owned()), config })
+        Ok(Self { clients, files, own: (dirs.state.clone(), name.to_owned()), config })
     }
 
     /// For the next connection. Files are read again once they change. The node's own certificate is made when
@@ -60,8 +66,8 @@ impl Tls {
         if let Some(config) = &self.config {
             return Ok(config.clone());
         }
-        let (path, name) = self.own.clone();
-        let key = DISK.run(move || self_signed(&path, &name)).await?;
+        let (state, name) = self.own.clone();
+        let key = DISK.run(move || self_signed(&state, &name)).await?;
         Ok(self.config.insert(server_config(&self.clients, key)?).clone())
     }
 }
@@ -94,8 +100,9 @@ fn load([certificate, key]: &[PathBuf; 2]) -> Result<Arc<CertifiedKey>> {
 }
 
 /// Replaces one that is damaged or is for another name. A full disk is no reason not to serve.
-fn self_signed(path: &Path, name: &str) -> Result<Arc<CertifiedKey>> {
-    let kept = files::read(path, MAX_PEM_BYTES).ok().flatten().and_then(|pem| tls::certified_key(&pem, &pem).ok());
+fn self_signed(state: &Path, name: &str) -> Result<Arc<CertifiedKey>> {
+    let path = &state.join("pki/serving.pem");
+    let kept = damage::load(state, path, MAX_PEM_BYTES, "A new one is made.", &|pem| tls::certified_key(pem, pem))?;
     let holder = |key: &CertifiedKey| Some(x509::summary(key.cert.first()?).ok()?.common_name);
     if let Some(key) = kept.filter(|key| holder(key).as_deref() == Some(name)) {
         return Ok(key);
@@ -129,7 +136,7 @@ mod tests {
     fn the_nodes_own_certificate_lasts_until_it_is_damaged_or_renamed() {
         let dir = tempfile::tempdir().unwrap();
         let path = dir.path().join("pki/serving.pem");
-        let leaf = |name| self_signed(&path, name).unwrap().cert[0].clone();
+        let leaf = |name| self_signed(dir.path(), name).unwrap().cert[0].clone();
         let first = leaf("a");
         let summary = x509::summary(&first).unwrap();
         assert_eq!((summary.not_before.seconds, &summary.not_after.to_string()[..4]), (0, "9999"));

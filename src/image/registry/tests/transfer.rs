@@ -71,6 +71,28 @@ fn a_download_resumes_in_a_new_process_unless_it_was_damaged() {
 }
 
 #[test]
+fn damage_to_an_interrupted_pull_costs_only_its_download() {
+    for harms_folders in [false, true] {
+        let server = layer_faults(&large_image(), |number, reply| match number {
+            0..=5 => Reply::Cut(truncated(reply, usize::from(number == 0))),
+            _ => reply,
+        });
+        let bench = Bench::new();
+        bench.pull(&app(&server)).unwrap_err();
+        for dir in bench.stored("work") {
+            let file = dir.join(crate::sys::files::list(&dir).unwrap().remove(0));
+            if harms_folders {
+                std::fs::remove_dir_all(&dir).and_then(|()| std::fs::write(&dir, "x")).unwrap();
+            } else {
+                std::fs::remove_file(&file).and_then(|()| std::fs::create_dir(&file)).unwrap();
+            }
+        }
+        bench.pull(&app(&server)).unwrap();
+        assert!(bench.stored("work").is_empty());
+    }
+}
+
+#[test]
 fn an_interrupted_pull_is_cleared_by_removal_or_after_a_week() {
     let server = layer_faults(&large_image(), |number, reply| Reply::Cut(truncated(reply, usize::from(number == 0))));
     let bench = Bench::new();
