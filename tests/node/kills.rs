@@ -165,7 +165,8 @@ impl Churn {
     fn census(&self) {
         eventually("the wanted pods and no others", || {
             let pods = self.node.pods();
-            let seen = || pods.iter().map(|pod| format!("\n{} {}", pod["metadata"]["name"], pod["status"])).collect();
+            let line = |pod: &Value| format!("{} {}", pod["metadata"]["name"], pod["status"]);
+            let seen = || pods.iter().map(line).collect::<Vec<_>>().join("\n");
             let named = |name: &str| pods.iter().find(|pod| pod["metadata"]["name"] == name);
             let fleet = pods.iter().filter(|pod| pod["metadata"]["labels"]["app"] == "fleet");
             let wanted = || self.places.iter().flatten();
@@ -177,7 +178,7 @@ impl Churn {
             }
             let running: Vec<_> = pods.iter().filter(|pod| container_status(pod, "main")["ready"] == true).collect();
             let addresses: BTreeSet<_> = running.iter().map(|pod| pod["status"]["podIP"].as_str().unwrap()).collect();
-            assert_eq!(addresses.len(), running.len(), "an address is shared: {}", seen() as String);
+            assert_eq!(addresses.len(), running.len(), "an address is shared: {}", seen());
             let id = |pod: &&Value| container_status(pod, "main")["containerID"].as_str().unwrap().to_owned();
             let mut allowed: Vec<_> = running.iter().map(|pod| id(pod).rsplit('/').next().unwrap().into()).collect();
             allowed.push("/pause-".to_owned());
@@ -193,8 +194,8 @@ impl Churn {
             }
         });
         assert_eq!(fs::read_to_string(self.node.files().join("twice")).ok(), None, "these ran twice at once");
-        // An init container whose exit code is lost has not succeeded, and a container's second start is its last.
-        let may_repeat = |token: &str| self.loses_keepers && (token.ends_with("-init") || token.ends_with('-'));
+        // An init container whose exit code is lost has not succeeded.
+        let may_repeat = |token: &str| self.loses_keepers && token.ends_with("-init");
         let repeated: Vec<_> = self.starts().into_iter().filter(|(token, n)| *n > 1 && !may_repeat(token)).collect();
         assert_eq!(repeated, [], "these were started again");
     }
@@ -296,8 +297,8 @@ fn churn(kills: u64, loses_keepers: bool) {
     churn.census();
     churn.clear();
     eventually("everything to be given back", || {
-        let leaked: String = churn.holdings().difference(&before).map(|line| format!("\n{line}")).collect();
-        if leaked.is_empty() { Ok(()) } else { Err(leaked) }
+        let leaked: Vec<_> = churn.holdings().difference(&before).cloned().collect();
+        if leaked.is_empty() { Ok(()) } else { Err(leaked.join("\n")) }
     });
     assert_eq!(id_of(&churn.node, "steady"), steady);
     println!("{kills} kills, {} changes, {} containers", churn.made, churn.starts().len());

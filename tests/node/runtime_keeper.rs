@@ -32,7 +32,8 @@ pub fn keeper(node: &TestNode) -> u32 {
 
 pub fn kill_keeper(node: &TestNode) {
     let pid = keeper(node);
-    kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), Signal::KILL).unwrap();
+    // Just after another kill, this may be a launcher of the same name that is ending anyway.
+    let _ = kill_process(Pid::from_raw(pid.cast_signed()).unwrap(), Signal::KILL);
     wait_until("the keeper to die", || !node.processes().contains(&pid));
 }
 

@@ -178,8 +178,9 @@ fn a_new_agent_clears_the_drafts_of_one_that_was_killed() {
 #[test]
 fn a_stop_stays_graceful_when_the_agent_and_the_keeper_die_in_its_midst() {
     let mut node = TestNode::started();
-    let script = "trap 'echo asked >>/w/p; until [ -e /w/go ]; do sleep 0.05; done; echo ended >>/w/p; exit' TERM; \
-        echo up; sleep 1000 & wait";
+    // The next agent cannot know that the signal was sent, and sends it again.
+    let script = "trap 'trap \"\" TERM; echo asked >>/w/p; until [ -e /w/go ]; do sleep 0.05; done; \
+        echo ended >>/w/p; exit' TERM; echo up; sleep 1000 & wait";
     let main = json!({"sh": script, "volumeMounts": [{"name": "w", "mountPath": "/w"}]});
     let volumes = json!([{"name": "w", "hostPath": {"path": node.files()}}]);
     node.add_pod("p", json!({"terminationGracePeriodSeconds": 600, "volumes": volumes, "containers": [main]}));
