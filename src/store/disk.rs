@@ -107,7 +107,7 @@ pub fn load(folder: &Path) -> Result<Loaded> {
         damage::check_folder(state, &dir);
         for path in files::list(&dir)?.into_iter().map(|name| dir.join(name)) {
             match path.extension().and_then(|extension| extension.to_str()) {
-                Some("tmp") => drop(mount::remove_tree(&path)),
+                Some("tmp") => drop(fs::remove_file(path)),
                 Some("json") => match read(folder, kind, &path) {
                     Ok(object) => objects.push(object),
                     Err(error) if damage::is_passing(&error) => return Err(error).cannot("read", &path),
