@@ -65,7 +65,7 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
     })
 }
 
-fn seconds(duration: &str) -> Option<u32> {
+pub(super) fn seconds(duration: &str) -> Option<u32> {
     let mut total = (!duration.is_empty()).then_some(0u32)?;
     for part in duration.split_inclusive(['h', 'm', 's']) {
         let mut units = [('h', 3600), ('m', 60), ('s', 1)].into_iter();

@@ -78,6 +78,10 @@ impl Cache {
         let _ = self.0.listed.1.recv().await;
     }
 
+    pub fn is_synced(&self) -> bool {
+        self.0.listed.1.is_closed()
+    }
+
     pub fn get(&self, namespace: &str, name: &str) -> Option<Rc<Object>> {
         self.by_key(&format!("{namespace}/{name}"))
     }

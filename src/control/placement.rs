@@ -10,6 +10,13 @@ pub const MEMORY: &str = "memory";
 pub const STORAGE: &str = "ephemeral-storage";
 pub const PODS: &str = "pods";
 
+/// Each of a node's pressures: its condition, and the taint that stands for it.
+pub const PRESSURES: [(&str, &str); 3] = [
+    ("MemoryPressure", "node.kubernetes.io/memory-pressure"),
+    ("DiskPressure", "node.kubernetes.io/disk-pressure"),
+    ("PIDPressure", "node.kubernetes.io/pid-pressure"),
+];
+
 /// By resource name. CPU is in thousandths of a core, and the rest in whole units.
 pub type Amounts = BTreeMap<String, i64>;
 

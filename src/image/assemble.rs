@@ -35,6 +35,11 @@ pub trait Source {
     }
 
     fn access(&self) -> Access;
+
+    /// Whether the image could be fetched from here again.
+    fn is_registry(&self) -> bool {
+        false
+    }
 }
 
 /// An image as its source describes it.
@@ -117,6 +122,7 @@ impl Inner {
             layers,
             config: run,
             access: source.access(),
+            pulled: source.is_registry(),
         })?;
         lease.discard();
         if let Err(error) = self.store.sweep(job) {

@@ -9,7 +9,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::sys::dirs::Dirs;
-use crate::sys::{Context, Result, damage, files, sha256_hex};
+use crate::sys::{Context, Result, damage, files, room, sha256_hex};
 
 const MAX_NOTE: u64 = 4096;
 
@@ -30,7 +30,11 @@ impl Holds {
         files::create_dir(&self.lists)?;
         let view = self.view(&boot_id()?);
         if self.read_note()?.as_ref() != Some(&view) {
-            files::write_atomic(&self.note, &view)?;
+            match room::with_reserve(&self.state, &mut || files::write_atomic(&self.note, &view)) {
+                // A container must be able to start again, whatever has become of the disk.
+                Err(error) if room::is_unwritable(&error) => {}
+                written => written?,
+            }
         }
         files::write_atomic(&self.path(holder), list.as_bytes())
     }

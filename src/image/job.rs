@@ -17,6 +17,8 @@ pub struct Limits {
     pub expanded_bytes: u64,
     /// Left free on the disk, or a twentieth of the disk if that is less.
     pub reserve_bytes: u64,
+    /// Set when that stops a job.
+    pub lacked_room: Arc<AtomicBool>,
     pub read_timeout: Duration,
     pub wait: Arc<dyn Fn(Duration) -> Duration + Send + Sync>,
 }
@@ -27,6 +29,7 @@ impl Default for Limits {
             entries: 2_000_000,
             expanded_bytes: 64 << 30,
             reserve_bytes: 128 << 20,
+            lacked_room: Arc::default(),
             read_timeout: Duration::from_secs(30),
             wait: Arc::new(|span| span),
         }

@@ -1,6 +1,7 @@
 //! Images: their names, the registry client, unpacking, and the store of layers. It knows nothing of pods.
 
 mod assemble;
+mod collect;
 mod credentials;
 mod holds;
 mod host;
@@ -128,6 +129,7 @@ struct Inner {
     layer_slots: smol::lock::Semaphore,
     quiet: registry::Quiet,
     pulls: sharing::Pulls,
+    uses: collect::Uses,
 }
 
 impl Images {
@@ -147,6 +149,7 @@ impl Images {
             layer_slots: smol::lock::Semaphore::new(PARALLEL_LAYERS),
             quiet: registry::Quiet::default(),
             pulls: sharing::Pulls::default(),
+            uses: collect::Uses::default(),
         }))
     }
 

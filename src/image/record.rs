@@ -21,6 +21,8 @@ pub struct Record {
     pub size: u64,
     pub config: ImageConfig,
     pub access: Access,
+    /// It is known to have come from a registry and never from an archive, so it may be collected.
+    pub pulled: bool,
 }
 
 /// Who has shown a right to an image.
@@ -60,6 +62,7 @@ impl Record {
             size: value["size"].as_u64().unwrap_or(0),
             config: ImageConfig::read(&value["config"])?,
             access: if everyone { Access::Everyone } else { Access::Logins(strings(&value, "logins")) },
+            pulled: value["pulled"] == true,
         })
     }
 
@@ -70,6 +73,9 @@ impl Record {
             "layers": layers, "size": self.size,
         });
         value["config"] = self.config.to_value();
+        if self.pulled {
+            value["pulled"] = true.into();
+        }
         match &self.access {
             Access::Everyone => value["everyone"] = true.into(),
             Access::Logins(logins) => value["logins"] = json!(logins),

@@ -26,7 +26,7 @@ use super::record::Record;
 use super::reference::Digest;
 use crate::sys::clock::Timestamp;
 use crate::sys::dirs::Dirs;
-use crate::sys::{Context, Error, Result, damage, files, mount, random_u64, sha256_hex, tree};
+use crate::sys::{Context, Error, Result, damage, files, mount, random_u64, room, sha256_hex, tree};
 
 /// A download is flushed at each multiple of this, so a power cut costs no more of it.
 pub const CHECKPOINT_BYTES: u64 = 8 << 20;
@@ -75,6 +75,11 @@ fn lock(dir: &Path, how: fn(&File) -> std::io::Result<()>) -> Result<File> {
     let file = File::open(dir).cannot("open", dir)?;
     how(&file).cannot("lock", dir)?;
     Ok(file)
+}
+
+/// A time in the future says that a clock was wrong, and must not count as recent for years.
+pub fn is_recent(seconds: i64, span: Duration) -> bool {
+    u64::try_from(Timestamp::now().seconds.saturating_sub(seconds)).is_ok_and(|age| age < span.as_secs())
 }
 
 fn name_key(name: &Reference) -> String {
@@ -170,7 +175,9 @@ impl Store {
     /// Writes only if something changed. The image that a tag used to mean stays, under its digest.
     pub fn save(&self, mut record: Record) -> Result<Record> {
         let _writer = lock(&self.records, File::lock)?;
-        match self.read(&name_key(&record.name))? {
+        let old = self.read(&name_key(&record.name))?;
+        record.pulled &= old.as_ref().is_none_or(|old| old.pulled || old.id != record.id);
+        match old {
             Some(old) if old.digest == record.digest => {
                 record.access = old.access.clone().and(record.access);
                 if old == record {
@@ -206,6 +213,24 @@ impl Store {
             Err(error) if error.kind() == ErrorKind::NotFound => Ok(interrupted),
             removed => removed.cannot("remove", &path).and_then(|()| files::sync_parent(&path)).map(|()| true),
         }
+    }
+
+    /// When the record was written, as seconds and nanoseconds.
+    pub fn stored_at(&self, name: &Reference) -> (i64, i64) {
+        self.records.join(name_key(name)).metadata().map_or((0, 0), |found| (found.mtime(), found.mtime_nsec()))
+    }
+
+    /// Gives up the interrupted pulls of other images than these, and says whether there were any.
+    pub fn abandon_pulls(&self, wanted: &[Reference], min_age: Duration) -> Result<bool> {
+        let mut found = false;
+        for key in files::list(&self.work)?.iter().filter_map(|key| key.to_str()) {
+            let is_unwanted = |hash: &str| wanted.iter().all(|name| name_key(name) != hash);
+            let is_new = || fs::metadata(self.work.join(key)).is_ok_and(|found| is_recent(found.mtime(), min_age));
+            if key.strip_prefix("pull-").is_some_and(is_unwanted) && !is_new() {
+                found |= self.try_claim(key)?.map(Claim::discard).is_some();
+            }
+        }
+        Ok(found)
     }
 
     /// Takes the work directory `key`, made if need be, waiting while someone else has it.
@@ -261,10 +286,13 @@ impl Store {
 
     /// Deletes the layers and downloads that no record, container or pull needs.
     pub fn sweep(&self, job: &Job) -> Result<()> {
-        let trash = self.scratch(job)?;
-        let moved = self.move_unneeded(&trash.dir);
-        trash.discard();
-        moved
+        // Freeing room takes a little of it.
+        room::with_reserve(&self.state, &mut || {
+            let trash = self.scratch(job)?;
+            let moved = self.move_unneeded(&trash.dir);
+            trash.discard();
+            moved
+        })
     }
 
     fn move_unneeded(&self, trash: &Path) -> Result<()> {

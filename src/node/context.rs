@@ -32,8 +32,15 @@ pub struct PodContext {
 }
 
 impl PodContext {
-    /// On disk, for one run of a container. It is removed with that run.
+    /// For one run of a container, and removed with it. It is on disk, unless the disk had no room.
     pub fn container_dir(&self, id: &str) -> PathBuf {
-        self.state_dir.join("containers").join(id)
+        Some(self.spare_dir(id))
+            .filter(|dir| dir.exists())
+            .unwrap_or_else(|| self.state_dir.join("containers").join(id))
+    }
+
+    /// In RAM.
+    pub fn spare_dir(&self, id: &str) -> PathBuf {
+        self.run_dir.join("containers").join(id)
     }
 }

@@ -26,6 +26,8 @@ pub struct Facts {
     pub network: Plan,
     /// Its API is its own, so whoever writes there is the machine's administrator.
     pub is_standalone: bool,
+    /// In the order of `placement::PRESSURES`.
+    pub pressure: [bool; 3],
     pub settings: PodSettings,
 }
 

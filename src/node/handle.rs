@@ -128,6 +128,10 @@ impl Node {
         self.image_keepers.borrow_mut().push(keeper);
     }
 
+    pub(super) fn kept_images(&self) -> Option<Vec<String>> {
+        self.image_keepers.borrow().iter().try_fold(Vec::new(), |all, keeper| Some([all, keeper()?].concat()))
+    }
+
     pub(super) fn set_seen_all(&self) {
         self.seen_all.set(true);
         self.notify();

@@ -14,6 +14,7 @@ pub mod machine;
 pub mod network;
 pub mod objects;
 mod prepare;
+pub mod pressure;
 pub mod probe;
 mod pull;
 mod seats;

@@ -6,6 +6,7 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::lifecycle::Input;
 use super::{Facts, Node, prepare};
 use crate::model::Pod;
 use crate::sys::bell::Bell;
@@ -22,6 +23,8 @@ pub struct Seat {
     holder: RefCell<Option<Arc<Pod>>>,
     /// The node's facts or the folder's objects have changed.
     pub stirred: Cell<bool>,
+    /// For the pod with this key.
+    pub eviction: Cell<Option<Box<(String, Input)>>>,
     /// Its task has had a turn, so its pod has a view.
     pub shown: Cell<bool>,
     pub bell: Bell,
@@ -94,6 +97,14 @@ impl Seats {
         if pod.is_none() {
             // A static pod that did not fit may fit now.
             self.all().iter().filter(|other| other.holder.borrow().is_none()).for_each(|other| other.bell.ring());
+        }
+    }
+
+    /// `max_grace_seconds` shortens the pod's own grace period.
+    pub fn evict(&self, pod: &Pod, message: String, max_grace_seconds: Option<u64>) {
+        if let Some(seat) = self.get(&Seat::name(pod)) {
+            seat.eviction.set(Some(Box::new((pod.key(), Input::Evict { message, max_grace_seconds }))));
+            seat.bell.ring();
         }
     }
 

@@ -7,9 +7,12 @@ use serde_json::{Value, json};
 
 use super::Node;
 use crate::api::events::Subject;
-use crate::api::{CLAIMS, CONFIG_MAPS, Failure, NODES, PODS, Reply, SECRETS, Selector, list_all};
+use crate::api::{
+    CLAIMS, CONFIG_MAPS, CRON_JOBS, DAEMON_SETS, DEPLOYMENTS, Failure, JOBS, NODES, PODS, REPLICA_SETS, Reply, SECRETS,
+    Selector, list_all,
+};
 use crate::control::{Context, claims};
-use crate::model::{CONFIG_MIRROR, FromJson, ToJson};
+use crate::model::{CONFIG_MIRROR, FromJson, ToJson, items, pod_spec_path, text};
 
 /// Marks the Node that this state folder runs, and lists the keys of the labels that the agent gave it.
 const OWN_LABELS: &str = "coracle/node-labels";
@@ -72,6 +75,27 @@ pub fn announce_changes(node: &Node, context: &Context) {
         let objects = node.objects().clone();
         context.caches.of(resource).on_change(Box::new(move |_, _| objects.announce()));
     }
+}
+
+/// Spares the images of pods that are yet to be made or placed. A Deployment's old versions do not count.
+pub fn keep_images(node: &Node, context: &Context) {
+    let kinds = [&PODS, &DEPLOYMENTS, &REPLICA_SETS, &DAEMON_SETS, &JOBS, &CRON_JOBS];
+    let caches = kinds.map(|resource| (resource, context.caches.of(resource)));
+    node.keep_images(Box::new(move || {
+        let mut images = Vec::new();
+        for (resource, cache) in &caches {
+            for object in cache.is_synced().then(|| cache.all())? {
+                let value = object.to_value();
+                if value["spec"]["replicas"] == 0 && !object.metadata.owner_references.is_empty() {
+                    continue;
+                }
+                let spec = pod_spec_path(resource.kind)?.split('.').fold(&value, |outer, field| &outer[field]);
+                let containers = items(&spec["initContainers"]).iter().chain(items(&spec["containers"]));
+                images.extend(containers.map(|container| text(&container["image"]).to_owned()));
+            }
+        }
+        Some(images)
+    }));
 }
 
 pub fn claims(node: Rc<Node>, context: Context) -> claims::Claims {

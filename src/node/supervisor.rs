@@ -8,17 +8,18 @@ use smol::future::{FutureExt, pending, yield_now};
 
 use super::ledger::{self, Inherited};
 use super::seats::{Seat, Seats};
-use super::{Facts, Node, prepare, task};
+use super::{Facts, Node, prepare, pressure, task};
 use crate::config::{Batch, Config, Op};
 use crate::model::Pod;
 use crate::net::cni::Attachments;
 use crate::runtime::{Record, Resources};
 use crate::sys::pool::DISK;
-use crate::sys::task::spawn;
+use crate::sys::task::{Task, spawn};
 use crate::sys::{Result, printable};
 
 pub struct Supervisor {
     seats: Rc<Seats>,
+    _limits: Task,
 }
 
 impl Supervisor {
@@ -38,7 +39,8 @@ impl Supervisor {
             node.keeper().forget(&stray.id).await?;
             node.images().release(&stray.id)?;
         }
-        let supervisor = Self { seats: Rc::new(Seats::new(node, once)) };
+        let seats = Rc::new(Seats::new(node, once));
+        let supervisor = Self { _limits: spawn(pressure::enforce_limits(seats.clone())), seats };
         for (name, inherited, live) in adopted {
             supervisor.adopt(name, inherited, live);
         }
@@ -50,6 +52,11 @@ impl Supervisor {
         seat.inherited.replace(Some(inherited.pod.clone()));
         self.seats.hold(&seat, inherited.state.outcome.is_none().then_some(&inherited.pod));
         spawn(task::occupy(self.seats.clone(), name, seat, Some((inherited, live)))).detach();
+    }
+
+    /// Watches the node's memory, disk and process ids for as long as the task is kept.
+    pub fn guard(&self, settings: pressure::Settings, reserved_memory: u64) -> Task {
+        pressure::start(self.seats.clone(), settings, reserved_memory)
     }
 
     /// Never ends.

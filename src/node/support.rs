@@ -112,12 +112,6 @@ const GAPS: &[Gap] = &[
         |list| has_amount(list, "hugepages-"),
         "Huge pages are not implemented.",
     ),
-    warned(
-        &["resources"],
-        "limits",
-        |list| has_amount(list, "ephemeral-storage"),
-        "A limit on ephemeral-storage is not enforced. An emptyDir's sizeLimit is.",
-    ),
     refused(
         SECURITY,
         "appArmorProfile",

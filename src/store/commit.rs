@@ -11,7 +11,7 @@ use super::state::{self, Entry, State, Transition};
 use super::{Answer, Json, Kind, PatchType, Store, Write, disk, refuse, tree};
 use crate::api::{self, Address, Failure, Reply};
 use crate::sys::pool::Pool;
-use crate::sys::{Result, task};
+use crate::sys::{Result, room, task};
 
 const GAP: u64 = 10_000;
 /// More versions than one commit takes.
@@ -132,11 +132,26 @@ impl Store {
         let folder = self.0.folder.clone();
         #[cfg(test)]
         let gate = self.0.gate.borrow().clone();
+        let is_deletion = plan.removes || tree::has(&plan.after, "metadata.deletionTimestamp");
+        // Losing its file early only makes its deletion a forced one, and only if the agent restarts meanwhile.
+        let needs_no_file =
+            is_deletion && plan.kind.is(&api::PODS) && tree::items(&plan.after, "metadata.finalizers").is_empty();
+        // So that a deletion can orphan an object's dependents.
+        let owners = |object| tree::items(object, "metadata.ownerReferences").len();
+        let may_use_reserve = is_deletion || owners(&plan.after) < owners(&plan.before);
         let write = move || -> Result<()> {
             #[cfg(test)]
             gate.iter().for_each(|gate| _ = gate.recv_blocking());
             ceiling.map_or(Ok(()), |ceiling| disk::reserve(&folder, ceiling))?;
-            file.map_or(Ok(()), |file| disk::change(&file, text.as_deref().map(str::as_bytes)))
+            let Some(file) = file else { return Ok(()) };
+            let mut change = || disk::change(&file, text.as_deref().map(str::as_bytes));
+            match (change(), folder.parent()) {
+                (Err(error), _) if room::is_full(&error) && needs_no_file => disk::change(&file, None),
+                (Err(error), Some(state)) if room::is_full(&error) && may_use_reserve => {
+                    room::with_reserve(state, &mut change)
+                }
+                (outcome, _) => outcome,
+            }
         };
         self.0.flight.replace(Some(Flight { kind: plan.kind, key: plan.key.clone(), version }));
         // A task of its own, so that RAM follows the disk even if the caller is dropped.

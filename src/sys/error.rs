@@ -83,20 +83,25 @@ impl From<serde_json::Error> for Error {
 pub trait Context<T>: Sized {
     fn context<S: Into<String>>(self, step: impl FnOnce() -> S) -> Result<T>;
 
-    /// Shorthand for the step `cannot VERB PATH`.
-    fn cannot(self, verb: &str, path: &std::path::Path) -> Result<T> {
-        self.context(|| cannot(verb, path))
-    }
+    /// Shorthand for the step `cannot VERB PATH`. A full or read-only disk gets its remedy here.
+    fn cannot(self, verb: &str, path: &std::path::Path) -> Result<T>;
 }
 
 #[cold]
-fn cannot(verb: &str, path: &std::path::Path) -> String {
-    format!("cannot {verb} {}", path.display())
+fn cannot(mut error: Error, verb: &str, path: &std::path::Path) -> Error {
+    if error.0.remedy.is_empty() {
+        error.0.remedy = super::room::remedy(&error, path).unwrap_or_default();
+    }
+    error.during(format!("cannot {verb} {}", path.display()))
 }
 
 impl<T, E: Into<Error>> Context<T> for Result<T, E> {
     fn context<S: Into<String>>(self, step: impl FnOnce() -> S) -> Result<T> {
         self.map_err(|error| error.into().during(step()))
+    }
+
+    fn cannot(self, verb: &str, path: &std::path::Path) -> Result<T> {
+        self.map_err(|error| cannot(error.into(), verb, path))
     }
 }
 

@@ -19,6 +19,7 @@ pub mod notify;
 pub mod passing;
 pub mod pool;
 pub mod process;
+pub mod room;
 pub mod root;
 pub mod socket;
 pub mod task;

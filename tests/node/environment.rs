@@ -64,9 +64,9 @@ fn a_field_that_cannot_be_honoured_is_refused_or_warned_of() {
     assert_eq!(status["reason"], "UnsupportedField");
     assert!(status["message"].as_str().unwrap().contains("spec.hostUsers"), "{status}");
 
-    let resources = json!({"limits": {"ephemeral-storage": "1Mi"}});
-    assert_eq!(node.run_pod("warned", json!({"containers": [{"sh": "echo ran", "resources": resources}]})), "ran\n");
-    assert_eq!(node.wait_for_event("UnsupportedField", "spec.containers[0].resources.limits")["type"], "Warning");
+    let resize = json!([{"resourceName": "cpu", "restartPolicy": "NotRequired"}]);
+    assert_eq!(node.run_pod("warned", json!({"containers": [{"sh": "echo ran", "resizePolicy": resize}]})), "ran\n");
+    assert_eq!(node.wait_for_event("UnsupportedField", "spec.containers[0].resizePolicy")["type"], "Warning");
 }
 
 #[test]

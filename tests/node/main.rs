@@ -16,6 +16,7 @@ mod kills;
 mod lifecycle;
 mod network;
 mod once;
+mod pressure;
 mod runtime;
 mod runtime_cgroups;
 mod runtime_keeper;

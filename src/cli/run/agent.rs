@@ -61,13 +61,15 @@ impl Setup {
 
     /// Adopts the running pods, and starts the local socket and the sources of static pods.
     pub async fn start(self, objects: Objects, applier: Option<Applier>) -> Result<Agent> {
-        let Self { options, home, facts, events, url, signals } = self;
+        let Self { mut options, home, facts, events, url, signals } = self;
         let node = home.start(services(&options)?, objects, events, facts).await?;
         node.keeper().upgrade().await;
         let supervisor = Supervisor::open(node.clone(), false).await?;
         let (stop, stop_requests) = async_channel::bounded(1);
         let mut tasks = vec![server::local::serve(node.clone(), stop)?];
         tasks.push(spawn(report_damage(node.clone())));
+        let reserved = options.reserved.iter().fold(0, |sum, it| it.memory_bytes.saturating_add(sum));
+        tasks.push(supervisor.guard(std::mem::take(&mut options.pressure), reserved.unsigned_abs()));
         let config = Config::new(Mode::Incremental, node.events().clone());
         let (folder, name) = (folder(&options, &node, applier), &node.facts().name);
         log::info!("coracle {VERSION} runs node {name} with the manifests in {}", folder.path.display());

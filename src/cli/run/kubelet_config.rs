@@ -15,6 +15,11 @@ port=port tlsCertFile=tls-cert-file/ tlsPrivateKeyFile=tls-private-key-file/ pod
 clusterDNS=cluster-dns clusterDomain=cluster-domain resolvConf=resolv-conf/ seccompDefault=seccomp-default \
 allowedUnsafeSysctls=allowed-unsafe-sysctls podPidsLimit=pod-max-pids containerLogMaxSize=container-log-max-size \
 containerLogMaxFiles=container-log-max-files rotateCertificates=rotate-certificates \
+evictionHard=eviction-hard mergeDefaultEvictionSettings=eviction-merge-defaults evictionSoft=eviction-soft \
+evictionSoftGracePeriod=eviction-soft-grace-period evictionMaxPodGracePeriod=eviction-max-pod-grace-period \
+evictionMinimumReclaim=eviction-minimum-reclaim evictionPressureTransitionPeriod=eviction-pressure-transition-period \
+imageGCHighThresholdPercent=image-gc-high-threshold imageGCLowThresholdPercent=image-gc-low-threshold \
+imageMinimumGCAge=minimum-image-ttl-duration \
 serverTLSBootstrap=rotate-server-certificates authentication.x509.clientCAFile=client-ca-file/";
 
 /// Settings that only ask for what coracle always does.
@@ -47,6 +52,8 @@ fn apply(config: &Value, base: &Path, set: Setter) -> Result<Vec<String>> {
         let text = flag_text(value);
         match (lookup(FIELDS), value) {
             (_, Value::Null) => {}
+            // kubeadm writes out many times that it leaves at zero, which here means the default.
+            _ if text == "0s" => {}
             (Some(flag), _) => match flag.strip_suffix('/') {
                 Some(flag) if !text.is_empty() => set(flag, &base.join(text).to_string_lossy()),
                 _ => set(flag.trim_end_matches('/'), &text),
@@ -63,8 +70,7 @@ fn apply(config: &Value, base: &Path, set: Setter) -> Result<Vec<String>> {
                 let dot = if field.is_empty() { "" } else { "." };
                 left.extend(inner.iter().rev().map(|(name, value)| (format!("{field}{dot}{name}"), value)));
             }
-            // kubeadm writes out many fields that it leaves at zero.
-            _ if matches!(field.as_str(), "kind" | "apiVersion") || text == "0s" || lookup(ALWAYS) == Some(&text) => {}
+            _ if matches!(field.as_str(), "kind" | "apiVersion") || lookup(ALWAYS) == Some(&text) => {}
             _ => unused.push(field),
         }
     }

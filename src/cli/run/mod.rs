@@ -19,6 +19,7 @@ use crate::image::RegistrySettings;
 use crate::model::validate::names;
 use crate::net;
 use crate::node::network::service_range;
+use crate::node::pressure::Resource;
 use crate::node::services::Role;
 use crate::node::{Facts, Home, Node, Services, devices, machine};
 use crate::sys::clock::Timestamp;
@@ -109,6 +110,9 @@ fn facts(options: &Options, dirs: &Dirs) -> Result<Facts> {
         allocatable.memory_bytes = (allocatable.memory_bytes - reserved.memory_bytes).max(0);
         allocatable.storage_bytes = (allocatable.storage_bytes - reserved.storage_bytes).max(0);
     }
+    let withheld = |resource, total| options.pressure.withheld(resource, total);
+    allocatable.memory_bytes = (allocatable.memory_bytes - withheld(Resource::Memory, capacity.memory_bytes)).max(0);
+    allocatable.storage_bytes = (allocatable.storage_bytes - withheld(Resource::Disk, capacity.storage_bytes)).max(0);
     let ip = options.node_ip.or_else(net::node_address);
     Ok(Facts { name, ip, labels, capacity, allocatable, settings: options.pods.clone(), ..Facts::default() })
 }

@@ -14,6 +14,7 @@ use crate::model::{LabelSelector, Quantity, StringMap};
 use crate::net::MIN_MTU;
 use crate::node::devices::Declaration;
 use crate::node::network::{self, CniUse};
+use crate::node::pressure::{self, BySignal};
 use crate::node::{Amounts, PodSettings};
 use crate::sys::{Context, Error, Result, files};
 use crate::{server, store};
@@ -77,9 +78,24 @@ Containers:
       --cached-image-fallback=false Let imagePullPolicy Always fail while a registry is out of reach
       --seccomp-default             Give RuntimeDefault to containers that name no profile
       --allowed-unsafe-sysctls NAME,...
-      --pod-max-pids N
+      --pod-max-pids N              -1 for no limit [a quarter of the machine's]
       --container-log-max-size SIZE [10Mi]
       --container-log-max-files N   [5]
+Pressure:
+      --eviction-hard SIGNAL<Q,...  Evict at once below these, such as memory.available<32Mi,nodefs.available<5%
+                                    [10% of memory up to 100Mi, 10% of the disk up to 1Gi, 5% of inodes and pids]
+      --eviction-merge-defaults     Keep the defaults for what --eviction-hard does not name
+      --eviction-soft SIGNAL<Q,..., --eviction-soft-grace-period SIGNAL=TIME,...
+                                    Evict once these have held for so long
+      --eviction-max-pod-grace-period SECONDS
+                                    For pods evicted by those [0]
+      --eviction-minimum-reclaim SIGNAL=Q,...
+      --eviction-pressure-transition-period TIME
+                                    How long a pressure is reported after it has eased [5m]
+      --image-gc-high-threshold N, --image-gc-low-threshold N
+                                    Collect unused images from N% of the disk in use down to N% [85, 80]
+      --minimum-image-ttl-duration TIME
+                                    Spare images newer than this [2m]
 
 The kubelet's --pod-manifest-path, --hostname-override, --root-dir, --pod-logs-dir and --cgroup-root work too.
 CORACLE_LOG=warn or debug sets how much the agent logs.
@@ -94,6 +110,7 @@ const SWITCHES: &[&str] = &[
     "rotate-server-certificates",
     "seccomp-default",
     "cached-image-fallback",
+    "eviction-merge-defaults",
 ];
 const MAX_CA_BYTES: u64 = 1 << 20;
 
@@ -118,6 +135,7 @@ pub struct Options {
     pub devices_file: Option<PathBuf>,
     pub registries: Option<PathBuf>,
     pub pods: PodSettings,
+    pub pressure: pressure::Settings,
     pub cluster: ClusterFlags,
     pub store: store::Settings,
     pub api: server::api::Settings,
@@ -132,6 +150,7 @@ impl Options {
     /// `own` is offered each flag first, and says whether it has taken it.
     pub fn read_with(flags: &mut Flags, own: &mut dyn FnMut(&mut Flags, &str) -> Result<bool>) -> Result<Option<Self>> {
         let (mut options, mut given) = (Self::default(), Vec::new());
+        options.pods.pod_pids_limit = pressure::default_pod_pids();
         while let Some(arg) = flags.next()? {
             let name = arg.flag().strip_prefix("--").unwrap_or_default();
             match arg.flag() {
@@ -149,6 +168,7 @@ impl Options {
         if options.once && (options.cluster.is_chosen() || options.manifest_url.is_some()) {
             return Err(flags.misuse("--once runs only the pods of --manifests, with no cluster or URL"));
         }
+        options.pressure.check().map_err(|error| flags.misuse(error.to_string()))?;
         options.network.in_cluster = options.cluster.is_chosen();
         Ok(Some(options))
     }
@@ -207,6 +227,16 @@ impl Options {
             "pod-max-pids" => pods.pod_pids_limit = u64::try_from(parse::<i64>(text)?).ok().filter(|limit| *limit > 0),
             "container-log-max-size" => pods.log_max_bytes = at_least(1024, quantity(text)?.value())?.into(),
             "container-log-max-files" => pods.log_max_files = at_least(2, parse(text)?)?,
+            "eviction-hard" => self.pressure.hard = Some(pressure::levels(text)?),
+            "eviction-merge-defaults" => self.pressure.merge_defaults = parse(text)?,
+            "eviction-soft" => self.pressure.soft = pressure::levels(text)?,
+            "eviction-soft-grace-period" => self.pressure.soft_grace = BySignal::parse(text, duration)?,
+            "eviction-max-pod-grace-period" => self.pressure.max_pod_grace_seconds = parse(text)?,
+            "eviction-minimum-reclaim" => self.pressure.minimum_reclaim = pressure::levels(text)?,
+            "eviction-pressure-transition-period" => self.pressure.transition = duration(text)?,
+            "image-gc-high-threshold" => self.pressure.image_percents.0 = parse(text)?,
+            "image-gc-low-threshold" => self.pressure.image_percents.1 = parse(text)?,
+            "minimum-image-ttl-duration" => self.pressure.image_min_age = duration(text)?,
             _ => return Err(Error::new("there is no such setting")),
         }
         Ok(())
@@ -252,6 +282,12 @@ fn absolute(path: &str) -> Result<String> {
 
 fn quantity(text: &str) -> Result<Quantity> {
     Quantity::parse(text).ok_or_else(|| Error::new(format!("{text:?} is not a quantity such as 100m or 64Mi")))
+}
+
+fn duration(text: &str) -> Result<std::time::Duration> {
+    let seconds = if text == "0" { Some(0) } else { crate::cli::logs::seconds(text) };
+    let seconds = seconds.ok_or_else(|| Error::new(format!("{text:?} is not a time such as 90s or 1m30s")))?;
+    Ok(std::time::Duration::from_secs(seconds.into()))
 }
 
 fn at_least(least: u32, value: i64) -> Result<u32> {

@@ -20,6 +20,7 @@ pub async fn start(mut setup: Setup) -> Result<Agent> {
     setup.facts.settings.own_dns = setup.facts.settings.cluster_dns.is_empty();
     let mut agent = setup.start(Objects::standalone(context.api.clone()), Some(applier.clone())).await?;
     let (node, source) = (agent.node.clone(), agent.api_source.clone());
+    standalone::keep_images(&node, &context);
     agent.tasks.push(spawn(services::run(node.clone(), Role::Standalone(context.api.clone()))));
     if let Err(failure) = standalone::register(&node, &context).await {
         log::warn!("{}", printable(&format!("cannot store the Node: {failure}")));

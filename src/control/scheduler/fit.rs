@@ -30,6 +30,12 @@ impl Site {
         if value["spec"]["unschedulable"] == true {
             taints.insert(0, Taint { key: CORDONED.into(), effect: TaintEffect::NoSchedule, ..Taint::default() });
         }
+        // In a cluster the node controller adds these.
+        for (kind, key) in placement::PRESSURES {
+            if items(&value["status"]["conditions"]).iter().any(|it| it["type"] == kind && it["status"] == "True") {
+                taints.push(Taint { key: key.into(), effect: TaintEffect::NoSchedule, ..Taint::default() });
+            }
+        }
         let offered = ResourceList::read(&value["status"]["allocatable"]).unwrap_or_default();
         let amounts = offered.keys().map(|name| (name.clone(), placement::amount(&offered, name).unwrap_or(0)));
         let (name, labels) = (node.metadata.name.clone(), node.metadata.labels.clone());

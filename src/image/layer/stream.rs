@@ -6,7 +6,7 @@ use std::path::Path;
 
 use ring::digest::Context as Hasher;
 
-use crate::image::job::Job;
+use crate::image::job::{Job, Limits};
 use crate::image::reference::Digest;
 use crate::sys::{Context, Error, Result};
 
@@ -62,7 +62,7 @@ pub fn check_expanded(job: &Job, bytes: u64) -> Result<()> {
 /// Writes to the store's disk while enough of it stays free for logs and the node's own records.
 pub struct Disk<'a> {
     dir: &'a Path,
-    reserve: u64,
+    limits: Limits,
     /// Bytes that may be written before the next look.
     allowance: u64,
     buffer: Vec<u8>,
@@ -70,18 +70,19 @@ pub struct Disk<'a> {
 
 impl<'a> Disk<'a> {
     pub fn new(dir: &'a Path, job: &Job) -> Self {
-        Self { dir, reserve: job.limits.reserve_bytes, allowance: 0, buffer: vec![0; BUFFER_BYTES] }
+        Self { dir, limits: job.limits.clone(), allowance: 0, buffer: vec![0; BUFFER_BYTES] }
     }
 
     /// Fails unless `bytes` more would fit.
     pub fn require(&self, bytes: u64) -> Result<()> {
         let disk = rustix::fs::statvfs(self.dir).cannot("inspect", self.dir)?;
         let [free, total] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
-        let reserve = self.reserve.min(total / 20);
+        let reserve = self.limits.reserve_bytes.min(total / 20);
         // A ramfs reports no size.
         if total == 0 || free >= bytes.saturating_add(reserve) {
             return Ok(());
         }
+        self.limits.lacked_room.store(true, std::sync::atomic::Ordering::Relaxed);
         let [free, bytes, reserve] = [free, bytes, reserve].map(crate::image::human_size);
         Err(Error::new(format!(
             "no space: the disk has {free} free, {bytes} more is needed, and {reserve} must stay free"

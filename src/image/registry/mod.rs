@@ -97,4 +97,8 @@ impl Source for Session<'_> {
     fn access(&self) -> Access {
         Session::access(self)
     }
+
+    fn is_registry(&self) -> bool {
+        true
+    }
 }

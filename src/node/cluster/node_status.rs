@@ -114,9 +114,7 @@ fn resource_changes(own: &Value, has: &Value, capacity: &Value) -> Option<Value>
 
 #[cfg(test)]
 mod tests {
-    use super::super::conditions::{Pressures, Readings};
     use super::*;
-    use crate::sys::clock::Uptime;
 
     #[test]
     fn only_what_differs_is_sent() {
@@ -143,7 +141,7 @@ mod tests {
 
     #[test]
     fn a_heartbeat_moves_only_the_transitions_that_happened() {
-        let conditions = Pressures::default().observe(&Readings::default(), Uptime(1));
+        let conditions = super::super::conditions::under([false; 3]);
         let mut served = json!({"conditions": heartbeat(&conditions, &Value::Null, Timestamp::from_seconds(0))});
         served["conditions"][3]["status"] = "Unknown".into();
         let later = heartbeat(&conditions, &served, Timestamp::from_seconds(60));

@@ -7,7 +7,7 @@ use async_channel::Sender;
 use serde_json::{Map, Value, json};
 use smol::future::FutureExt;
 
-use super::conditions::{Condition, NO_NETWORK, Pressures, Readings};
+use super::conditions::{self, Condition, NO_NETWORK};
 use super::subnet::Report;
 use super::{Cluster, Settings, node_status};
 use crate::api::events::Subject;
@@ -39,15 +39,13 @@ pub async fn run(cluster: Rc<Cluster>, settings: Settings, subnet: Sender<Report
     let _following = spawn(follow(cluster.clone(), news, subnet));
     let served = latest.recv().await.ok().flatten();
     let mut own = Registration { cluster, settings, system_info, served, last_write: Uptime::default() };
-    let (mut pressures, mut retry) = (Pressures::default(), Retry::default());
+    let mut retry = Retry::default();
     loop {
         if let Ok(served) = latest.try_recv() {
             own.served = served;
         }
-        let (disk, inodes) = machine::storage(&node.dirs().state);
-        let readings = Readings { memory: machine::memory(), disk, inodes, process_ids: machine::process_ids() };
         let facts = node.facts();
-        let mut conditions = pressures.observe(&readings, Uptime::now());
+        let mut conditions = conditions::under(facts.pressure);
         if matches!(facts.network.wiring, Wiring::AwaitingCni(_)) {
             conditions[3] = NO_NETWORK;
         }

@@ -17,6 +17,7 @@ use std::time::Duration;
 pub use probes::ProbeKind;
 pub use start::pull_back_off;
 pub use state::{Cause, Run, State};
+pub use status::NODE_WAS_LOW;
 
 use super::probe::Outcome;
 use crate::model::{ContainerUser, Pod, ToJson, Waiting};
@@ -28,7 +29,11 @@ use state::{Slot, members};
 pub enum Input {
     Updated(Arc<Pod>),
     End(Cause),
-    /// The node fails the pod, as for an eviction.
+    Evict {
+        message: String,
+        max_grace_seconds: Option<u64>,
+    },
+    /// The node fails the pod.
     Fail {
         reason: &'static str,
         message: String,
@@ -207,6 +212,7 @@ impl Lifecycle {
             Input::Updated(pod) => self.update(pod, now),
             Input::End(cause) => self.end(cause, now),
             Input::Fail { reason, message } => self.fail(reason, message, now),
+            Input::Evict { message, max_grace_seconds } => self.evict(message, max_grace_seconds, now),
             Input::Nudge => self.retry_now(now),
             Input::VolumesReady(result) => self.volumes_ready(result, now),
             Input::SandboxReady(result) => self.sandbox_ready(result, now),

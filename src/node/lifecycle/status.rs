@@ -13,6 +13,9 @@ type Verdict = (bool, &'static str, String);
 
 const HOLDS: Verdict = (true, "", String::new());
 
+/// How the message begins when a pod is evicted for the node's sake, and not for a limit of its own.
+pub const NODE_WAS_LOW: &str = "The node was low on resource: ";
+
 impl Lifecycle {
     /// Also notes the conditions in the state, which keeps their transition times.
     pub fn status(&mut self, host_ip: &str, wall: Timestamp) -> PodStatus {
@@ -161,7 +164,10 @@ impl Lifecycle {
                 message,
             }
         };
-        verdicts.into_iter().map(condition).collect()
+        let is_disrupted = status.reason == "Evicted" && status.message.starts_with(NODE_WAS_LOW);
+        let disruption =
+            is_disrupted.then(|| ("DisruptionTarget", (true, "TerminationByKubelet", status.message.clone())));
+        verdicts.into_iter().chain(disruption).map(condition).collect()
     }
 
     fn initialized(&self, status: &PodStatus) -> Verdict {

@@ -55,9 +55,18 @@ impl Lifecycle {
         }
         let warning = reason != "DeadlineExceeded";
         self.actions.push(Action::Event { index: None, warning, reason, message: message.clone() });
-        let deadline = now.uptime + if reason == "Evicted" { MIN_GRACE } else { self.grace() };
+        let deadline = now.uptime + self.grace();
         self.state.ending = Some(Ending { cause: Cause::Finished, reason: reason.into(), message, deadline });
         self.end(Cause::Finished, now);
+    }
+
+    /// A pod that is ending already keeps its reason, and is only hurried.
+    pub(super) fn evict(&mut self, message: String, max_grace_seconds: Option<u64>, now: Now) {
+        let grace = Duration::from_secs(max_grace_seconds.unwrap_or(u64::MAX)).min(self.grace()).max(MIN_GRACE);
+        self.fail("Evicted", message, now);
+        if let Some(ending) = &mut self.state.ending {
+            ending.deadline = ending.deadline.min(now.uptime + grace);
+        }
     }
 
     pub(super) fn end_if_over(&mut self, pod: &Pod, now: Now) {

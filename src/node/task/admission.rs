@@ -10,7 +10,7 @@ use crate::model::{Phase, Pod, PodStatus};
 use crate::node::ledger::Ledger;
 use crate::node::lifecycle::{Cause, Input, State, pull_back_off};
 use crate::node::seats::{Seat, Seats};
-use crate::node::{PodRuntime, PodView, prepare, pull};
+use crate::node::{PodRuntime, PodView, prepare, pressure, pull};
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::pool::DISK;
 
@@ -23,10 +23,17 @@ pub async fn admit(seats: &Seats, seat: &Seat, mut pod: Arc<Pod>) -> Option<(Arc
     loop {
         if refused.is_none() || (pod.is_static() && !seats.once) {
             let ledger = Ledger::of(node.dirs(), &pod);
-            let state =
-                State::begin(&pod, ledger.lasting(), &ledger.logged_attempts(&pod), Timestamp::now(), Uptime::now());
+            let lasting = ledger.lasting();
+            // Pressure keeps new pods away, and no pod from returning after a reboot.
+            let is_new = lasting.is_none() && pod.status.start_time.is_none();
+            let pressed = pressure::refusal(&pod, node.facts().pressure).filter(|_| is_new);
+            let judge = || match pressed {
+                Some(message) => Err(prepare::Refusal { reason: "Evicted".into(), message }),
+                None => seats.admit(&pod, &node.facts()),
+            };
+            let state = State::begin(&pod, lasting, &ledger.logged_attempts(&pod), Timestamp::now(), Uptime::now());
             let will_run = state.ending.is_none() && pod.metadata.deletion_timestamp.is_none();
-            match if will_run { seats.admit(&pod, &node.facts()) } else { Ok(Vec::new()) } {
+            match if will_run { judge() } else { Ok(Vec::new()) } {
                 Ok(warnings) => {
                     for warning in warnings {
                         node.events().warning(&Subject::pod(&pod), "UnsupportedField", warning);

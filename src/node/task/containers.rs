@@ -15,10 +15,13 @@ use crate::runtime::{self, ContainerSpec, Keeper, Record, Sandbox, logs, signal_
 use crate::sys::clock::{Timestamp, Uptime, timeout};
 use crate::sys::pool::DISK;
 use crate::sys::task::Boxed;
-use crate::sys::{Result, files, mount, random_u64};
+use crate::sys::{Result, files, mount, random_u64, room};
 
 /// The longest that a container waits for the Services' rules, as it starts or stops.
 const RULES_PATIENCE: Duration = Duration::from_secs(3);
+/// What the folders of a writable layer need of the disk, with some to spare.
+const LAUNCH_BYTES: u64 = 512 << 10;
+const MAX_SPARE_BYTES: u64 = 64 << 20;
 
 /// A running container, for a job to own.
 struct Aim {
@@ -241,6 +244,9 @@ async fn prepare_run(
     let volumes = volumes.as_ref().ok_or_else(|| obstacle("CreateContainerError", &"the volumes are not set up"))?;
     let id = format!("{:016x}{:016x}", random_u64(), random_u64());
     let log = shared.ledger.log(&container.name, attempt);
+    if attempt > 0 {
+        Box::pin(do_without_disk(ctx, container, &id)).await;
+    }
     let spec = prepare::container(ctx, container, &image, volumes, sandbox, &id, &log).await;
     let held = spec.map_err(|refusal| obstacle(&refusal.reason, &refusal.message)).and_then(|spec| {
         node.images().hold(&image, &id).map(|()| spec).map_err(|error| obstacle("CreateContainerError", &error))
@@ -268,6 +274,31 @@ async fn prepare_run(
         ..Run::default()
     };
     Ok((Box::new(run), Box::new(spec)))
+}
+
+/// Lets a container start again on a disk that takes no writes, by putting its writable layer in RAM.
+async fn do_without_disk(ctx: &PodContext, container: &Container, id: &str) {
+    let (dir, spare) = (ctx.container_dir(id), ctx.spare_dir(id));
+    let bytes = (ctx.facts.capacity.memory_bytes.unsigned_abs() / 16).min(MAX_SPARE_BYTES);
+    let moved = DISK.run(move || {
+        let has_room = match files::create_dir(&dir) {
+            Ok(()) => !room::lacks(&dir, LAUNCH_BYTES),
+            Err(error) => !room::is_unwritable(&error),
+        };
+        if has_room {
+            return Ok(false);
+        }
+        let _ = std::fs::remove_dir(&dir);
+        mount::tmpfs(&spare, 0o700, Some(bytes)).inspect_err(|_| drop(std::fs::remove_dir(&spare))).map(|()| true)
+    });
+    if moved.await == Ok(true) {
+        let (state, mib) = (ctx.dirs.state.display(), bytes >> 20);
+        let message = format!(
+            "The disk that holds {state} is full or read-only, so this run can write only {mib} MiB, to RAM. \
+             Free or mend the disk, and the container's next run uses it again."
+        );
+        ctx.events.warning(&Subject::container(&ctx.pod, &container.name), "DiskUnwritable", message);
+    }
 }
 
 fn stop_signal(ctx: &PodContext, container: &Container, of_image: &str) -> i32 {

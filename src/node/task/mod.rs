@@ -241,6 +241,9 @@ impl PodTask {
     fn follow_seat(&mut self) {
         let (current, wanted) = (self.life.pod().clone(), self.seat.wanted());
         let mut stirred = self.seat.stirred.take();
+        if let Some(eviction) = self.seat.eviction.take().filter(|eviction| eviction.0 == current.key()) {
+            self.life.handle(eviction.1, now());
+        }
         // A forced deletion shortens the grace period in an update that comes just before the removal.
         if let Some(last) = self.seat.dropped.take().filter(|last| last.key() == current.key() && wanted.is_none()) {
             self.life.handle(Input::Updated(last), now());
@@ -370,6 +373,9 @@ impl PodTask {
     async fn leave(mut self: Box<Self>) {
         if let Some(write) = self.lasting_write.take() {
             write.await;
+        }
+        for run in self.life.state().slots.iter().filter_map(|slot| slot.run.as_ref()) {
+            self.shared.node().images().note_use(&run.image);
         }
         let (ledger, erase) = (self.shared.ledger.clone(), self.life.cause() == Some(Cause::Removed));
         if let Err(error) = DISK.run(move || if erase { ledger.erase() } else { ledger.close() }).await {

@@ -10,11 +10,10 @@ use crate::api::events::Subject;
 use crate::node::lifecycle::{Cause, Input};
 use crate::node::network::attach;
 use crate::node::prepare;
-use crate::node::volumes::{self, Volumes};
+use crate::node::volumes::Volumes;
 use crate::runtime::{Sandbox, sandbox};
 use crate::sys::pool::DISK;
-use crate::sys::tick::next_tick;
-use crate::sys::{Error, Result, mount};
+use crate::sys::{Result, mount, room};
 
 const TEAR_DOWN_ATTEMPTS: u32 = 3;
 
@@ -88,7 +87,7 @@ async fn create(shared: &Shared, fresh: bool) -> Result<(Sandbox, String)> {
     let sandbox = DISK
         .run(move || {
             if fresh && old_runs.exists() {
-                mount::remove_tree(&old_runs)?;
+                mount::remove_tree(&old_runs).or_else(|it| if room::is_unwritable(&it) { Ok(()) } else { Err(it) })?;
             }
             cgroups.apply(&cgroup, &limits)?;
             sandbox::create(&spec)
@@ -122,35 +121,21 @@ async fn destroy(shared: &Shared, keep_data: bool) -> Result<()> {
     destroyed
 }
 
-/// Refreshes the volumes whenever their sources may have changed. Ends only to evict the pod.
+/// Refreshes the volumes whenever their sources may have changed.
 async fn upkeep(shared: &Shared) -> Message {
-    let refresh = async {
-        loop {
-            let due = shared.volumes.borrow().as_ref().and_then(Volumes::next_refresh);
-            let timer = async {
-                match due {
-                    Some(due) => _ = due.timer().await,
-                    None => pending().await,
-                }
-            };
-            shared.refresh.rung().or(timer).await;
-            if let Err(error) = shared.refresh_volumes().await {
-                shared.warn("FailedMount", &error);
+    loop {
+        let due = shared.volumes.borrow().as_ref().and_then(Volumes::next_refresh);
+        let timer = async {
+            match due {
+                Some(due) => _ = due.timer().await,
+                None => pending().await,
             }
+        };
+        shared.refresh.rung().or(timer).await;
+        if let Err(error) = shared.refresh_volumes().await {
+            shared.warn("FailedMount", &error);
         }
-    };
-    let measure = async {
-        while volumes::has_size_limits(&shared.context().pod) {
-            next_tick().await;
-            let Some(message) = Box::pin(volumes::over_limit(&shared.context())).await else { continue };
-            if !shared.pod.borrow().is_critical() {
-                return Message::Input(Input::Fail { reason: "Evicted", message });
-            }
-            shared.warn("LimitNotEnforced", &Error::new(message + "A static or critical pod is not evicted."));
-        }
-        pending().await
-    };
-    refresh.or(measure).await
+    }
 }
 
 impl Shared {

@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::mount::{MountFlags, mount_remount};
 
-use super::{Ready, WALKS, ownership};
+use super::{Ready, ownership};
 use crate::control::placement::MEMORY;
 use crate::model::{EmptyDirVolume, Pod, Quantity, VolumeSource};
 use crate::node::{PodContext, prepare};
@@ -61,7 +61,7 @@ pub fn make_open_dir(path: &Path, mode: u32, group: Option<u32>) -> Result<()> {
 }
 
 /// The kernel itself holds a `Memory` volume to its size.
-fn size_limits(pod: &Pod) -> impl Iterator<Item = (&str, Quantity)> {
+pub fn size_limits(pod: &Pod) -> impl Iterator<Item = (&str, Quantity)> {
     pod.spec.volumes.iter().filter_map(|volume| match &volume.source {
         VolumeSource::EmptyDir(EmptyDirVolume { medium, size_limit: Some(limit) }) if medium.is_empty() => {
             (limit.value() > 0).then_some((volume.name.as_str(), *limit))
@@ -70,35 +70,21 @@ fn size_limits(pod: &Pod) -> impl Iterator<Item = (&str, Quantity)> {
     })
 }
 
-pub fn has_size_limits(pod: &Pod) -> bool {
-    size_limits(pod).next().is_some()
-}
-
-/// The message to evict the pod with, if a volume has outgrown its limit.
-pub async fn over_limit(ctx: &PodContext) -> Option<String> {
-    for (name, limit) in size_limits(&ctx.pod) {
-        let path = disk_path(ctx, name);
-        if WALKS.run(move || Ok(usage(&path))).await.is_ok_and(|bytes| bytes > limit.value().unsigned_abs()) {
-            return Some(format!("Usage of EmptyDir volume {name:?} exceeds the limit \"{limit}\". "));
-        }
-    }
-    None
-}
-
-/// Bytes of disk, as `du` counts them. If the walk fails, those counted until then.
-fn usage(path: &Path) -> u64 {
-    let (mut bytes, mut linked) = (0u64, BTreeSet::new());
+/// Bytes of disk, as `du` counts them, and inodes. If the walk fails, those counted until then.
+pub fn usage(path: &Path) -> (u64, u64) {
+    let (mut bytes, mut inodes, mut linked) = (0u64, 0, BTreeSet::new());
     let mut count = |entry: &tree::Entry| {
         let file = &entry.metadata;
         if file.is_dir() || file.nlink() < 2 || linked.insert(file.ino()) {
             bytes = bytes.saturating_add(file.blocks().saturating_mul(512));
+            inodes += 1;
         }
         Ok(())
     };
     if let Err(error) = Root::open(path).and_then(|root| tree::walk(&root, &mut count)) {
         log::debug!("cannot measure {}: {}", path.display(), crate::sys::printable(&error.to_string()));
     }
-    bytes
+    (bytes, inodes)
 }
 
 #[cfg(test)]
@@ -115,6 +101,7 @@ mod tests {
         fs::hard_link(volume.join("a"), volume.join("b")).unwrap();
         std::os::unix::fs::symlink("..", volume.join("link")).unwrap();
         fs::File::create(volume.join("sparse")).unwrap().set_len(1 << 30).unwrap();
-        assert_eq!(usage(&volume) >> 20, 1);
+        let (bytes, inodes) = usage(&volume);
+        assert_eq!((bytes >> 20, inodes), (1, 4));
     }
 }

@@ -13,7 +13,7 @@ mod token;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-pub use empty_dir::{has_size_limits, over_limit};
+pub use empty_dir::{size_limits, usage as disk_usage};
 pub use generated::{Part, parts};
 pub use host::GROUP_ANNOTATION;
 pub use token::seconds as token_seconds;
@@ -29,7 +29,7 @@ use crate::sys::{Error, Result};
 const CHECK_PERIOD: Duration = Duration::from_secs(60);
 
 /// Walking a large volume takes minutes, and must not hold up the threads that start other pods.
-static WALKS: Pool = Pool::new("walk", 2);
+pub static WALKS: Pool = Pool::new("walk", 2);
 
 #[derive(Clone, Default)]
 pub struct Volumes(Vec<(String, Ready)>);

@@ -60,7 +60,11 @@ pub fn container(launch: &Launch, plan: BorrowedFd) -> Result<()> {
     let plan = read_plan(plan)?;
     let stage = Home::of(launch.dirs).stage();
     rustix::process::umask(Mode::empty());
-    logs::create(launch.start.log.as_ref())?;
+    match logs::create(launch.start.log.as_ref()) {
+        // The keeper drops the output until the disk takes it.
+        Err(error) if !crate::sys::room::is_unwritable(&error) => return Err(error),
+        _ => {}
+    }
     let mut setting = launch.as_part_of(Stage::Create, decide_setting(&plan))?;
     enter_cgroup(launch, &plan)?;
     // The next keeper kills what it finds in the cgroup, and may then launch this container again in the same folder.
