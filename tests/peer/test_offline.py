@@ -12,6 +12,7 @@ from support import PKI, Doc, Node, Peer, lab, pod_manifest, wait_for
 from web import EXAMPLES, in_pod, service, web_pod
 
 SLEEP = "exec sleep 1000"
+GET = "timeout 3 wget -qO- $WEB_SERVICE_HOST"
 TOKEN = "/var/run/secrets/kubernetes.io/serviceaccount/token"
 
 
@@ -55,6 +56,19 @@ def app(peer: Peer) -> Doc:
         "volumeMounts": [{"name": "w", "mountPath": "/words"}],
     }
     return pod
+
+
+def add_claim(peer: Peer, pod: Doc) -> None:
+    """Mounts at /data a claim whose file `mark` holds `here`."""
+    (peer.tmp / "mark").write_text("here")
+    size, modes = {"storage": "1Mi"}, {"accessModes": ["ReadWriteOnce"]}
+    for kind, spec in (
+        ("PersistentVolume", {"capacity": size, "hostPath": {"path": str(peer.tmp)}}),
+        ("PersistentVolumeClaim", {"resources": {"requests": size}, "volumeName": peer.namespace}),
+    ):
+        peer.apply({"apiVersion": "v1", "kind": kind, "metadata": {"name": peer.namespace}, "spec": spec | modes})
+    pod["spec"]["volumes"].append({"name": "d", "persistentVolumeClaim": {"claimName": peer.namespace}})
+    pod["spec"]["containers"][0]["volumeMounts"].append({"name": "d", "mountPath": "/data"})
 
 
 def config_for(peer: Peer, cluster: Doc) -> str:
@@ -131,14 +145,16 @@ def test_servers_that_hang_or_cannot_be_found_or_reached(peer: Peer) -> None:
     relay = Relay()
     server = {"server": f"https://{relay.address}"}
     node = peer.start_node(config_for(peer, server))
-    peer.apply(app(peer))
+    pod = app(peer)
+    add_claim(peer, pod)
+    peer.apply(pod)
     ready(peer, "pod/app")
 
     def reboot(cluster: Doc) -> None:
         node.stop()
         node.start(config_for(peer, server | cluster), wait=False)
         wait_for(f"the pod to run with {cluster}", lambda: running(node)["app"])
-        assert ask(peer, node, "app", "echo $(cat /words/word) $WORD") == "ahoy sesame"
+        assert ask(peer, node, "app", "echo $(cat /words/word) $WORD $(cat /data/mark)") == "ahoy sesame here"
 
     relay.go_silent()
     lab("registry", "stop")
@@ -147,8 +163,9 @@ def test_servers_that_hang_or_cannot_be_found_or_reached(peer: Peer) -> None:
         assert "gave no answer within 5 s" in node.coracle("events").stdout
 
     # The lab has no name server, and nothing at that address of its link. A proxy changes the way, and not the server.
-    reboot({"proxy-url": "http://gateway.invalid:3128"})
-    reboot({"proxy-url": "http://10.200.0.250:3128"})
+    for host in ("gateway.invalid", "10.200.0.250"):
+        reboot({"proxy-url": f"http://{host}:3128"})
+        wait_for(f"the log to name {host}", lambda host=host: host in node.log(), 60)
 
     node.stop()
     node.start(config_for(peer, server), "--cached-image-fallback=false", wait=False)
@@ -179,7 +196,7 @@ def test_only_changes_are_written_and_what_is_lost_is_fetched_again(peer: Peer) 
     peer.kubectl("patch", "pod/app", "--subresource=status", '--patch={"status":{"message":"churn"}}')
     due = f"sed -i 's/^[0-9]* /0 /' {node.state}/run/pods/*/tokens/*"
     lab("node-exec", node.name, "sh", "-c", due)
-    peer.kubectl("taint", "node/coracle", "busy:NoSchedule")
+    peer.kubectl("taint", "node", "coracle", "busy:NoSchedule")
     wait_for("the token to be renewed", lambda: ask(peer, node, "app", f"cat {TOKEN}") != token)
     node.stop(keep_pods=True)  # an agent that ends writes whatever waits
     assert stamps() == before
@@ -192,7 +209,7 @@ def test_only_changes_are_written_and_what_is_lost_is_fetched_again(peer: Peer) 
     await_kept(node, *keys)
 
     peer.kubectl("delete", "configmap/words")
-    peer.kubectl("taint", "node/coracle", "busy-")
+    peer.kubectl("taint", "node", "coracle", "busy-")
     wait_for("its copy to go", lambda: "ahoy" not in kept(node)[data[0]].read_text())
 
 
@@ -244,10 +261,10 @@ def test_services_lead_to_the_nodes_own_pods(peer: Peer) -> None:
     node.stop()
     relay.go_silent()
     node.start(*flags, wait=False)
-    wait_for("the Service", lambda: ask(peer, node, "client", "wget -T 2 -qO- $WEB_SERVICE_HOST") == "one")
+    wait_for("the Service", lambda: ask(peer, node, "client", GET) == "one")
 
     peer.apply(web_pod("two"))
     peer.kubectl("delete", "pod/one", "--force")
     relay.resume()
     relay.hang_up()
-    wait_for("the server's endpoints", lambda: in_pod(peer, "client", "wget -T 2 -qO- $WEB_SERVICE_HOST") == "two")
+    wait_for("the server's endpoints", lambda: in_pod(peer, "client", GET) == "two")
