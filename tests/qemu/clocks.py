@@ -19,6 +19,7 @@ HOURS = 7200  # every deadline here, so that none really comes
 LAST_OF_32_BITS = 2**31 - 1  # 2038-01-19T03:14:07Z, and the latest that a 32-bit busybox can set
 JUNE_2031, JUNE_2021 = 1_938_038_400, 1_622_505_600  # midnights
 FOUR_OCLOCK = 4 * 3600
+NEVER_SET = 12 * 3600  # the kernel refuses a time that is less than its uptime
 
 
 @contextlib.contextmanager
@@ -30,7 +31,9 @@ def own_clock(node: Node) -> Iterator[None]:
 
 
 def set_clock(node: Node, seconds: int) -> None:
-    node.guest.sh(f"date -s @{seconds} >/dev/null")
+    # busybox complains of a failure, but exits with 0.
+    complaint = node.guest.sh(f"date -s @{seconds} 2>&1 >/dev/null")
+    assert not complaint, complaint
 
 
 def workloads() -> list[dict[str, Any]]:
@@ -106,7 +109,7 @@ def test_no_jump_of_the_clock_fires_a_deadline(node: Node) -> None:
     with own_clock(node), scratch() as folder:
         node.reset()
         node.guest.sh("rm -rf /var/lib/coracle")
-        set_clock(node, 60)
+        set_clock(node, NEVER_SET)
         node.start("--api-listen=0.0.0.0")
         api = Api(node, folder)
         api.kubectl("create", "--filename=-", stdin={"apiVersion": "v1", "kind": "List", "items": workloads()})
@@ -172,7 +175,7 @@ def tls_server(folder: Path) -> Iterator[int]:
 def test_a_certificate_error_names_the_clock(node: Node) -> None:
     with own_clock(node), scratch() as folder, tls_server(folder) as port:
         for seconds, said in (
-            (60, "this machine's clock says 1970-01-01"),
+            (NEVER_SET, "this machine's clock says 1970-01-01"),
             (LAST_OF_32_BITS, "this machine's clock says 2038-01-19"),
             (int(time.time()) + 3600, "not from a trusted authority"),
         ):
