@@ -15,7 +15,6 @@ class Step:
 
     subject: str
     section: str
-    repeats: int = 1
 
     @property
     def name(self) -> str:
@@ -29,25 +28,17 @@ class Step:
         return word in (self.subject, self.section, self.name)
 
 
-# Pulls and logs do not depend on the mode. Each pair runs back to back, so that both meet the same machine.
+BOTH_MODES = ("idle", "starts", "burst-50", "probes", "burst-110")
+# Each pair runs back to back, so that both meet the same machine.
 STEPS = [
     *(Step("reference", section) for section in ("floor", "podman")),
-    *(Step("standalone", section) for section in ("idle", "starts", "burst-50", "burst-110", "probes")),
+    *(Step("standalone", section) for section in BOTH_MODES),
     *(
-        Step(subject, section, 3 if section == "pull-gzip" else 1)
-        for section in (
-            "idle",
-            "starts",
-            "burst-50",
-            "pull-gzip",
-            "logs",
-            "pull-zstd",
-            "pull-large",
-            "probes",
-            "burst-110",
-        )
+        Step(subject, section)
+        for section in (*BOTH_MODES, "pull-gzip", "pull-zstd", "logs")
         for subject in ("cluster", "kubelet")
     ),
+    Step("cluster", "pull-large"),
 ]
 
 

@@ -114,7 +114,8 @@ def pulls(results: Doc) -> list[Row]:
     for kind, title in (("gzip", "gzip image"), ("zstd", "zstd image"), ("large", "one large layer")):
         room = 16 + (at(f"pull-{kind}", "window_mib")("cluster") or 0)
         memory = at(f"pull-{kind}", "added_anon_mib")
-        rows.append(row(f"Pull and unpack, {title}", "s", at(f"pull-{kind}", "seconds"), share(1)))
+        if kind != "large":
+            rows.append(row(f"Pull and unpack, {title}", "s", at(f"pull-{kind}", "seconds"), share(1)))
         rows.append(row(f"Anonymous memory added, {title}", "MiB", memory, Bound(f"{room:g}", room), compares=False))
     return rows
 

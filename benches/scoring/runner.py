@@ -70,10 +70,10 @@ class Runner:
             self.has_cluster = with_cluster
         return self.home
 
-    def run(self, step: Step, repeats: int) -> Doc:
-        """The step's figures, or an `error`. Of several runs, the one with the median time counts."""
+    def run(self, step: Step) -> Doc:
+        """The step's figures, or an `error`."""
         try:
-            runs = sorted((self.once(step) for _ in range(repeats)), key=lambda figures: figures.get("seconds", 0))
+            return self.attempt(step)
         except (Failure, OSError, ValueError) as failure:
             kept = self.logs / step.name.replace("/", "-")
             logs = self.home.glob("nodes/*/*.log") if self.home else []
@@ -81,9 +81,8 @@ class Runner:
                 kept.write_text("\n".join([str(failure), *(log.read_text(errors="replace") for log in logs)]))
             self.down()
             return {"error": str(failure).strip().rpartition("\n")[2][:300]}
-        return runs[repeats // 2] | ({"each_run_s": [run["seconds"] for run in runs]} if repeats > 1 else {})
 
-    def once(self, step: Step) -> Doc:
+    def attempt(self, step: Step) -> Doc:
         home = self.up(step.needs_cluster)
         # The kernel is still freeing the last node's namespaces and files.
         os.sync()

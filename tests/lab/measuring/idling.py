@@ -67,6 +67,6 @@ def probes(subject: Subject) -> Doc:
         volume = {"name": "settings", "configMap": {"name": name}}
         pods.append(pod(name, container, "exec httpd -f -h /settings", volumes=[volume]))
     subject.create(*pods)
-    # In a cluster ConfigMaps are checked once a minute, which the default window then spans. Alone, they never are.
-    window = subject.settings.window * (1.5 if subject.in_cluster else 0.5)
+    # Only coracle in a cluster polls ConfigMaps. It does so once a minute, which the default window then spans.
+    window = subject.settings.window * (1.5 if subject.in_cluster and subject.info["binary"] else 0.5)
     return watch(subject, subject.settings.settle / 2, window)
