@@ -14,6 +14,12 @@ pub fn write_durable(path: &Path, bytes: &[u8]) -> Result<()> {
     sync_parent(path)
 }
 
+/// Has the disk start on what was written, without waiting. It promises nothing: the flush that follows reports errors.
+pub fn start_writeback(file: &File) {
+    // SAFETY: all arguments are integers, so the kernel touches none of our memory.
+    unsafe { libc::sync_file_range(std::os::fd::AsRawFd::as_raw_fd(file), 0, 0, libc::SYNC_FILE_RANGE_WRITE) };
+}
+
 /// Like `write_durable` with no flush, for files on a tmpfs or of no use after a reboot.
 pub fn write_atomic(path: &Path, bytes: &[u8]) -> Result<()> {
     replace(path, bytes, false)

@@ -11,12 +11,15 @@ const STACK_BYTES: usize = if cfg!(debug_assertions) { 2 << 20 } else { 512 << 1
 /// For file-system, mount, cgroup and netlink work. Nothing that waits on the network belongs here.
 pub static DISK: Pool = Pool::new("disk", 4);
 
-/// Starts a named thread with a small stack.
+/// A named thread with a small stack.
+pub fn thread(name: &str) -> std::thread::Builder {
+    std::thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES)
+}
+
 pub fn spawn_thread(name: &str, work: Box<dyn FnOnce() + Send>) -> Result<std::thread::JoinHandle<()>> {
     #[cfg(test)]
     let work = super::heap::testing::inherit(work);
-    let builder = std::thread::Builder::new().name(name.to_owned()).stack_size(STACK_BYTES);
-    builder.spawn(work).context(|| format!("cannot start the {name} thread"))
+    thread(name).spawn(work).context(|| format!("cannot start the {name} thread"))
 }
 
 /// A panic aborts, so only a failed test can have poisoned the mutex.

@@ -2,6 +2,7 @@
 
 pub mod compression;
 mod lower;
+mod relay;
 pub mod stream;
 pub mod tar;
 #[cfg(test)]

@@ -8,11 +8,13 @@ use ring::digest::Context as Hasher;
 
 use crate::image::job::{Job, Limits};
 use crate::image::reference::Digest;
-use crate::sys::{Context, Error, Result};
+use crate::sys::{Context, Error, Result, files};
 
 pub const BUFFER_BYTES: usize = 64 << 10;
 /// The disk's free space is looked at again after this much.
 const SPACE_STEP: u64 = 1 << 20;
+/// Smaller files wait for the flush, which writes them in fewer requests.
+const WRITEBACK_STEP: u64 = 2 << 20;
 
 /// Hashes and counts what passes, and shows the count to `watch`, which may stop the stream.
 pub struct Measured<'a> {
@@ -66,11 +68,17 @@ pub struct Disk<'a> {
     /// Bytes that may be written before the next look.
     allowance: u64,
     buffer: Vec<u8>,
+    writes_back: bool,
 }
 
 impl<'a> Disk<'a> {
     pub fn new(dir: &'a Path, job: &Job) -> Self {
-        Self { dir, limits: job.limits.clone(), allowance: 0, buffer: vec![0; BUFFER_BYTES] }
+        Self { dir, limits: job.limits.clone(), allowance: 0, buffer: vec![0; BUFFER_BYTES], writes_back: false }
+    }
+
+    /// For what will be flushed anyway: the disk then works while we do, and the flush finds little left.
+    pub fn writing_back(self, writes_back: bool) -> Self {
+        Self { writes_back, ..self }
     }
 
     /// Fails unless `bytes` more would fit.
@@ -112,6 +120,9 @@ impl<'a> Disk<'a> {
             self.spend(amount as u64)?;
             file.write_all(self.buffer.get(..amount).unwrap_or_default()).context(|| "cannot write to the disk")?;
             copied += amount as u64;
+            if self.writes_back && copied % WRITEBACK_STEP < amount as u64 {
+                files::start_writeback(file);
+            }
         }
     }
 }

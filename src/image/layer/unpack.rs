@@ -15,6 +15,7 @@ use rustix::io::Errno;
 
 use super::compression::decompress;
 use super::lower;
+use super::relay::relay;
 use super::stream::{Disk, Measured, check_expanded, skip};
 use super::tar::{self, Attributes, Entry, Kind};
 use crate::image::job::Job;
@@ -33,14 +34,18 @@ pub fn unpack(blob: &mut dyn Read, diff_id: &Digest, dir: &Path, below: &[PathBu
     files::create_dir(dir)?;
     std::fs::set_permissions(dir, PermissionsExt::from_mode(0o755)).cannot("create", dir)?;
     let (mut plain, _) = decompress(blob)?;
+    relay(&mut plain, &|plain| extract(plain, diff_id, dir, below, job))
+}
+
+fn extract(plain: &mut dyn Read, diff_id: &Digest, dir: &Path, below: &[PathBuf], job: &Job) -> Result<u64> {
     let watch = |bytes| check_expanded(job, bytes);
-    let mut archive = Measured::new(&mut plain, Some(diff_id), &watch);
+    let mut archive = Measured::new(plain, Some(diff_id), &watch);
     let mut layer = Layer {
         root: Root::open(dir)?,
         stack: below.iter().cloned().chain([dir.to_owned()]).collect(),
         dir,
         below,
-        disk: Disk::new(dir, job),
+        disk: Disk::new(dir, job).writing_back(true),
         open: None,
         whiteouts: Vec::new(),
         size: 0,

@@ -19,7 +19,7 @@ use crate::sys::{Context, Error, Result, random_u64};
 pub fn blob(session: &mut Session, blob: &Descriptor, spool: &Path) -> Result<File, PullError> {
     let mut file = OpenOptions::new().read(true).append(true).create(true).open(spool).cannot("open", spool)?;
     let job = session.job;
-    let mut disk = Disk::new(spool, job);
+    let mut disk = Disk::new(spool, job).writing_back(blob.size >= CHECKPOINT_BYTES);
     // What was there before may have been hurt by a power cut, so it earns one fresh start.
     let mut inherited = length(&file)? > 0;
     loop {
