@@ -34,7 +34,7 @@ def test_disk_pressure_evicts_the_pod_that_causes_it_and_then_eases(peer: Peer) 
         assert peer.get("pod/quiet")["status"]["phase"] == "Running"
 
         node.stop(keep_pods=True)
-        node.start(f"--state-dir={disk}/state", "--eviction-hard=pid.available<1G")
+        node.start(f"--state-dir={disk}/state", "--eviction-hard=pid.available<1G", wait=False)
         wait_for("pressure", lambda: conditions("node/coracle")["PIDPressure"]["status"] == "True")
         peer.apply(pod_manifest("late", "true", nodeName="coracle"))
         assert failed("late")["message"] == "Pod was rejected: The node had condition: [PIDPressure]. "
