@@ -6,7 +6,7 @@ cd "$(dirname "${BASH_SOURCE[0]}")/.." || exit
 readonly RELEASED=477dd02 # the last commit whose keeper cannot change in place
 readonly ACTIONLINT=1.7.12
 readonly PYTHON_TOOLS=(ruff==0.17.8 mypy==2.5.0 types-PyYAML==6.0.12.20261223)
-default_stages=(format scripts release clippy test build peer conformance standalone service qemu qemu32)
+default_stages=(format scripts release clippy test build peer conformance standalone service qemu qemu32 power)
 lab_flags=() case_flags=()
 
 export CORACLE_CACHE=${CORACLE_CACHE:-${XDG_CACHE_HOME:-$HOME/.cache}/coracle}
@@ -143,6 +143,16 @@ stage_qemu32() {
     tests/qemu/run armv6
 }
 
+stage_power() {
+    power_cuts --cuts 3
+}
+
+stage_power-long() {
+    power_cuts --cuts 100
+    power_cuts --cuts 20 --without fsync
+    power_cuts --cuts 20 --without syncfs
+}
+
 stage_armv7() {
     need_guest armv7
     tests/qemu/run armv7
@@ -180,6 +190,12 @@ stage_install() {
     export CARGO_TARGET_DIR=$scratch/install
     tests/install git
     tests/install package
+}
+
+power_cuts() {
+    need_guest x86_64
+    need_debs qemu-system-x86
+    tests/qemu/power-cuts "$@"
 }
 
 unit_tests() {

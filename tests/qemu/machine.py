@@ -8,7 +8,7 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 
 import debian
@@ -27,7 +27,7 @@ class Machine:
         self.console = console
         self.qemu: subprocess.Popen[bytes] | None = None
 
-    def launch(self, command: list[str], link_options: str = "") -> None:
+    def launch(self, command: list[str], link_options: str = "", files: Sequence[int] = ()) -> None:
         assert not self.qemu, "the machine is on already"
         self.link, theirs = socket.socketpair()
         self.link.settimeout(DEADLINE)
@@ -37,7 +37,7 @@ class Machine:
             self.qemu = subprocess.Popen(
                 [*command, "-display", "none", "-no-reboot", "-chardev", link],
                 stdin=subprocess.DEVNULL,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[theirs.fileno(), *files],
             )
 
     def cut_power(self) -> None:
