@@ -5,6 +5,7 @@ use std::process::ExitCode;
 use super::client::{Agent, pass_on};
 use super::flags::Flags;
 use super::print;
+use crate::sys::clock::parse_seconds;
 use crate::sys::{Result, task};
 
 const HELP: &str = "\
@@ -39,7 +40,7 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
             "--since" => {
                 let text = flags.text()?;
                 let misuse = || flags.misuse(format!("--since {text:?} is not a duration such as 30s, 5m or 1h30m"));
-                since = seconds(&text).ok_or_else(misuse)?;
+                since = parse_seconds(&text).ok_or_else(misuse)?;
             }
             "" if pod.is_none() => pod = Some(arg.text().to_owned()),
             "" if container.is_none() => container = Some(arg.text().to_owned()),
@@ -63,24 +64,4 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
         {}
         Ok(ExitCode::SUCCESS)
     })
-}
-
-pub(super) fn seconds(duration: &str) -> Option<u32> {
-    let mut total = (!duration.is_empty()).then_some(0u32)?;
-    for part in duration.split_inclusive(['h', 'm', 's']) {
-        let mut units = [('h', 3600), ('m', 60), ('s', 1)].into_iter();
-        let (count, span) = units.find_map(|(unit, span)| Some((part.strip_suffix(unit)?, span)))?;
-        total = total.checked_add(count.parse::<u32>().ok()?.checked_mul(span)?)?;
-    }
-    Some(total)
-}
-
-#[cfg(test)]
-mod tests {
-    #[test]
-    fn reads_durations() {
-        for (text, want) in [("1h30m5s", Some(5405)), ("", None), ("5", None), ("5ms", None), ("9999999h", None)] {
-            assert_eq!(super::seconds(text), want, "{text}");
-        }
-    }
 }

@@ -7,10 +7,10 @@ use super::client::{Agent, note};
 use super::flags::Flags;
 use super::print;
 use super::table::{print_json, table};
-use crate::model::Pod;
+use crate::model::{Pod, rollback};
 use crate::server::summary::{age, progress};
-use crate::sys::Result;
 use crate::sys::clock::Timestamp;
+use crate::sys::{Result, printable};
 
 const HELP: &str = "\
 Lists the running node's pods.
@@ -40,7 +40,11 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
     };
     let (now, mut sorted) = (Timestamp::now(), BTreeSet::new());
     for pod in agent.list("/pods")? {
-        sorted.insert(row(&Pod::from_value(&pod)?, now));
+        let pod = Pod::from_value(&pod)?;
+        if let Some(why) = pod.metadata.annotations.get(rollback::IN_FORCE).filter(|_| pod.is_static()) {
+            note(&printable(&format!("Pod {} is rolled back. {why}.", pod.metadata.name)).to_string());
+        }
+        sorted.insert(row(&pod, now));
     }
     if sorted.is_empty() {
         note(&agent.namespace.map_or("No pods.".into(), |namespace| format!("No pods in the namespace {namespace}.")));

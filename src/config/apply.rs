@@ -18,7 +18,7 @@ use crate::model::defaults::JOB_LABELS;
 use crate::sys::clock::Uptime;
 use crate::sys::sha256_hex;
 
-pub const LABEL: &str = "coracle/manifest";
+pub const LABEL: &str = crate::model::MANIFEST_LABEL;
 
 /// In the order in which they are applied: what a workload needs comes before it.
 static KINDS: [&Resource; 14] = [

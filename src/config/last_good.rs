@@ -4,8 +4,10 @@
 
 use std::ffi::OsString;
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use crate::manifest::MAX_BYTES;
+use crate::model::Pod;
 use crate::sys::dirs::Dirs;
 use crate::sys::{Error, Result, damage, files, mount, sha256_hex};
 
@@ -68,6 +70,12 @@ impl LastGood {
         }
         files::create_dir_durable(&self.dir)?;
         files::write_durable(&path, &record)
+    }
+
+    /// To be called before `save`, which may drop the only copy of a pod that is running.
+    pub fn keep_edited(&self, old: &[Arc<Pod>], new: &[Arc<Pod>]) -> Result<()> {
+        let source = self.dir.file_name().unwrap_or_default().to_string_lossy();
+        super::replaced::keep_edited(&self.state, &source, old, new)
     }
 
     pub fn forget(&self, location: &[u8]) -> Result<()> {

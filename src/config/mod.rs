@@ -4,6 +4,7 @@ pub mod apply;
 pub mod folder;
 mod last_good;
 mod merge;
+pub mod replaced;
 mod static_pod;
 #[cfg(test)]
 mod testing;

@@ -26,7 +26,7 @@ use std::rc::Rc;
 
 pub use cache::{Cache, Caches, key};
 pub use queue::Queue;
-pub use workload::ranked;
+pub use workload::{editor, ranked};
 
 use crate::api::Api;
 use crate::api::events::Recorder;
@@ -37,11 +37,12 @@ pub struct Context {
     pub api: Rc<dyn Api>,
     pub caches: Caches,
     pub events: Recorder,
+    pub editor: Option<Rc<dyn editor::Editor>>,
 }
 
 impl Context {
     pub fn new(api: Rc<dyn Api>, events: Recorder) -> Self {
-        Self { caches: Caches::new(api.clone()), api, events }
+        Self { caches: Caches::new(api.clone()), api, events, editor: None }
     }
 }
 

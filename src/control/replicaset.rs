@@ -57,7 +57,7 @@ async fn sync(turn: &mut Turn) -> Reply<()> {
     }
     let (spec, mut status) = (Spec::read(&turn.value["spec"])?, Status::read(&turn.value["status"])?);
     let (template, me) = (&turn.value["spec"]["template"], &turn.owner.metadata);
-    let members: Vec<_> = turn.children(&PODS).into_iter().map(Member::new).collect();
+    let members = turn.members();
     let mut pods: Vec<_> = members.iter().collect();
     let mut outcome = Ok(());
     if turn.is_settled() {

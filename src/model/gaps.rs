@@ -16,9 +16,13 @@ const fn gap(kind: &'static str, field: &'static str, applies: fn(&Value, &Value
 
 const CLAIM: &str = "PersistentVolumeClaim";
 const VOLUME: &str = "PersistentVolume";
+const NO_ROLLBACK: &str = "It has no effect here. Put it in the metadata of a static pod or of the Deployment itself.";
 const NO_BLOCK: &str = "Block volumes are not implemented. Mount the device as a hostPath.";
 
 const GAPS: &[Gap] = &[
+    gap("DaemonSet", "metadata.annotations.coracle/rollback-after", |_, _| true, NO_ROLLBACK),
+    gap("DaemonSet", "spec.template.metadata.annotations.coracle/rollback-after", |_, _| true, NO_ROLLBACK),
+    gap("Deployment", "spec.template.metadata.annotations.coracle/rollback-after", |_, _| true, NO_ROLLBACK),
     gap(
         "Service",
         "spec.ipFamilies",

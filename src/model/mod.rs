@@ -18,6 +18,7 @@ mod object;
 mod pod;
 pub mod protobuf;
 mod quantity;
+pub mod rollback;
 mod scheduling;
 mod selector;
 mod service;
@@ -41,5 +42,8 @@ pub use status::*;
 pub use validate::FieldError;
 pub use view::{FromJson, ToJson};
 pub use volume::*;
+
+/// On each object that the manifest folder has applied.
+pub const MANIFEST_LABEL: &str = "coracle/manifest";
 
 pub type StringMap = std::collections::BTreeMap<String, String>;

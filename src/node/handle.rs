@@ -25,6 +25,7 @@ pub struct Node {
     listeners: RefCell<Vec<Sender<()>>>,
     seen_all: Cell<bool>,
     image_keepers: RefCell<Vec<ImageKeeper>>,
+    pub(super) edits: super::edits::Edits,
     pub(super) gate: super::services::Gate,
 }
 
@@ -54,6 +55,7 @@ impl Node {
             listeners: RefCell::default(),
             seen_all: Cell::new(false),
             image_keepers: RefCell::default(),
+            edits: Default::default(),
             gate: Default::default(),
         })
     }
@@ -99,6 +101,10 @@ impl Node {
     /// In order of key. A pod stays here until all that it held on the node is gone.
     pub fn pods(&self) -> Vec<PodView> {
         self.views.borrow().values().cloned().collect()
+    }
+
+    pub(super) fn view(&self, key: &str) -> Option<PodView> {
+        self.views.borrow().get(key).cloned()
     }
 
     /// Of two pods with one name, the newer: the other was deleted by force and is still stopping.

@@ -3,6 +3,7 @@
 pub mod cluster;
 mod context;
 pub mod devices;
+pub mod edits;
 mod facts;
 mod handle;
 mod home;

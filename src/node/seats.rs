@@ -17,6 +17,12 @@ pub struct Seat {
     claims: RefCell<Vec<Arc<Pod>>>,
     /// Left running by an earlier agent, and not yet named or dropped by a source.
     pub inherited: RefCell<Option<Arc<Pod>>>,
+    /// The key of a version that was rolled back, and the pod that is wanted in its place.
+    pub fallback: RefCell<Option<(String, Arc<Pod>)>>,
+    /// The key of the last edit that was prepared, or that had a stand-in.
+    pub staged_for: Cell<String>,
+    /// The pod here is an earlier version, started to run until the wanted one has been prepared.
+    pub is_standing_in: Cell<bool>,
     /// The last version of the pod that a source has just withdrawn.
     pub dropped: Cell<Option<Arc<Pod>>>,
     /// The admitted pod whose resources and ports count as taken.
@@ -36,9 +42,14 @@ impl Seat {
     }
 
     /// The folder outranks the URL.
+    pub fn claimed(&self) -> Option<Arc<Pod>> {
+        self.claims.borrow().iter().min_by_key(|pod| pod.source() != "file").cloned()
+    }
+
     pub fn wanted(&self) -> Option<Arc<Pod>> {
-        let claimed = self.claims.borrow().iter().min_by_key(|pod| pod.source() != "file").cloned();
-        claimed.or_else(|| self.inherited.borrow().clone())
+        let pod = self.claimed().or_else(|| self.inherited.borrow().clone())?;
+        let fallback = self.fallback.borrow();
+        Some(fallback.as_ref().filter(|(failed, _)| *failed == pod.key()).map_or(pod, |(_, good)| good.clone()))
     }
 
     /// Replaces what `source` wants here.
@@ -110,6 +121,7 @@ impl Seats {
 
     /// Judges `pod` against the pods in other seats. If it is admitted, returns the warnings that it deserves.
     pub fn admit(&self, pod: &Pod, facts: &Facts) -> Result<Vec<String>, prepare::Refusal> {
+        self.node.edits.admit(pod)?;
         let (name, mut others) = (Seat::name(pod), self.holders());
         others.retain(|other| Seat::name(other) != name);
         prepare::admit(pod, &others, facts)

@@ -8,7 +8,7 @@ use smol::future::{FutureExt, pending, yield_now};
 
 use super::ledger::{self, Inherited};
 use super::seats::{Seat, Seats};
-use super::{Facts, Node, prepare, pressure, task};
+use super::{Facts, Node, edits, prepare, pressure, task};
 use crate::config::{Batch, Config, Op};
 use crate::model::Pod;
 use crate::net::cni::Attachments;
@@ -57,6 +57,11 @@ impl Supervisor {
     /// Watches the node's memory, disk and process ids for as long as the task is kept.
     pub fn guard(&self, settings: pressure::Settings, reserved_memory: u64) -> Task {
         pressure::start(self.seats.clone(), settings, reserved_memory)
+    }
+
+    /// Rolls back the static pods that ask for it, until the task is dropped.
+    pub fn watch_edits(&self) -> Task {
+        spawn(edits::watch(self.seats.clone()))
     }
 
     /// Never ends.
@@ -117,8 +122,12 @@ impl Supervisor {
                     claims.insert((pod.metadata.creation_timestamp, Seat::name(&pod)), pod);
                 } else if let Some(seat) = self.seats.get(&Seat::name(&pod)) {
                     seat.claim(pod.source(), None);
+                    edits::follow_claims(&self.seats, &seat);
                 }
             }
+        }
+        if !self.seats.once && !self.seats.node.seen_all() && claims.values().any(|pod| pod.is_static()) {
+            edits::recall_replaced(&self.seats.node);
         }
         for ((_, name), pod) in claims {
             self.claim(name, pod);
@@ -142,6 +151,7 @@ impl Supervisor {
         let is_new = self.seats.get(&name).is_none();
         let seat = self.seats.add(&name);
         seat.claim(pod.source(), Some(pod.clone()));
+        edits::follow_claims(&self.seats, &seat);
         if is_new {
             spawn(task::occupy(self.seats.clone(), name, seat, None)).detach();
         }

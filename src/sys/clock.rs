@@ -200,6 +200,17 @@ impl<'de> Deserialize<'de> for Timestamp {
     }
 }
 
+/// Reads whole hours, minutes and seconds, such as `1h30m`.
+pub fn parse_seconds(duration: &str) -> Option<u32> {
+    let mut total = (!duration.is_empty()).then_some(0u32)?;
+    for part in duration.split_inclusive(['h', 'm', 's']) {
+        let mut units = [('h', 3600), ('m', 60), ('s', 1)].into_iter();
+        let (count, span) = units.find_map(|(unit, span)| Some((part.strip_suffix(unit)?, span)))?;
+        total = total.checked_add(count.parse::<u32>().ok()?.checked_mul(span)?)?;
+    }
+    Some(total)
+}
+
 /// `first`, doubled `times` times, up to `max`.
 pub fn doubled(first: Duration, times: u32, max: Duration) -> Duration {
     first.saturating_mul(2u32.saturating_pow(times)).min(max)

@@ -92,6 +92,15 @@ pub mod testing {
         counts.into_iter().min().unwrap_or_default()
     }
 
+    /// On this thread and the threads that it starts.
+    pub fn allocations_of(work: &mut dyn FnMut()) -> usize {
+        let tally: &AtomicUsize = Box::leak(Box::default());
+        TALLY.set(Some(tally));
+        work();
+        TALLY.set(None);
+        tally.load(Relaxed)
+    }
+
     /// `recorded` allows for a round in which every wait blocks, so that no timing can fail the test.
     #[track_caller]
     pub fn assert_allocates_at_most(recorded: usize, mut round: impl FnMut()) {

@@ -9,6 +9,7 @@ mod commands;
 mod damage;
 mod devices;
 mod doctor;
+mod edits;
 mod environment;
 mod frame;
 mod images;

@@ -130,3 +130,32 @@ fn a_urls_pods_return_after_a_reboot_with_its_server_down() {
     answer(&listener, 200, "");
     wait_until("only the agent and the keeper to be left", || node.pods().is_empty() && node.processes().len() <= 2);
 }
+
+#[test]
+fn an_edit_from_the_url_is_rolled_back_and_stays_so_with_the_server_silent() {
+    let (mut node, listener) = with_url();
+    let image = "example.test/app:1";
+    node.import(image, &crate::harness::image::Image::base());
+    let mut pod = pod_manifest("web", saying("good"));
+    pod["spec"]["containers"][0]["image"] = image.into();
+    node.start();
+    answer(&listener, 200, &pod.to_string());
+    node.wait_for_pod("web", "readiness", |pod| container_status(pod, "main")["ready"] == true);
+
+    // A new agent asks at once.
+    node.kill();
+    while listener.accept().is_ok() {}
+    node.start();
+    pod["metadata"]["annotations"] = json!({"coracle/rollback-after": "1s"});
+    pod["spec"]["containers"][0]["command"] = json!(["/no-such-program"]);
+    answer(&listener, 200, &pod.to_string());
+    let is_back = |pod: &Value| {
+        pod["metadata"]["annotations"]["coracle/rolled-back"].is_string() && pod["status"]["phase"] == "Running"
+    };
+    node.wait_for_pod("web", "the rollback", is_back);
+    node.kill();
+    node.coracle(&["reset"]).success();
+    node.start();
+    node.wait_for_pod("web", "the rollback after a reboot", is_back);
+    node.wait_for_log("web", "main", "good");
+}

@@ -279,6 +279,27 @@ def test_a_full_disk_is_reported(peer: Peer) -> None:
         run("umount", "--lazy", disk)
 
 
+def test_the_mirror_shows_a_rollback(peer: Peer) -> None:
+    node = peer.start_node()
+    good = static_pod(peer, "web", "echo good; exec sleep 1000")
+    write_manifest(node, "web", good)
+    ready(peer, "pod/web-coracle")
+    bad = static_pod(peer, "web", "")
+    bad["metadata"]["annotations"] = {"coracle/rollback-after": "1s"}
+    bad["spec"]["containers"][0]["command"] = ["/no-such-program"]
+    write_manifest(node, "web", bad)
+
+    def is_marked() -> bool:
+        return "coracle/rolled-back" in ready(peer, "pod/web-coracle")["metadata"]["annotations"]
+
+    wait_for("the mark", is_marked)
+    wait_for("the old version", lambda: peer.kubectl("logs", "web-coracle").stdout == "good\n")
+    containers = running(node)
+    write_manifest(node, "web", good)
+    wait_for("the mark to go", lambda: not is_marked())
+    assert running(node) == containers
+
+
 def test_a_pod_from_the_cluster_cannot_pass_for_a_static_one(peer: Peer) -> None:
     peer.start_node()
     manifest = pod_manifest("web", POLITE, nodeName="coracle")

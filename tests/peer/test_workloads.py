@@ -62,6 +62,38 @@ def test_rollouts_undo_and_a_restart(peer: Peer) -> None:
     wait_for("the pods to go", lambda: not peer.kubectl("get", "pods,replicasets,controllerrevisions").stdout)
 
 
+def test_a_bad_edit_is_rolled_back_and_can_be_undone(peer: Peer) -> None:
+    node = peer.start_node()
+    apply_server(peer, "Deployment", "db", "one", strategy={"type": "Recreate"}, revisionHistoryLimit=0)
+    await_rollout(peer, "deployment/db", ["one"])
+    refused = peer.kubectl("annotate", "deployment/db", "coracle/rollback-after=5", check=False)
+    assert "such as 90s" in refused.stderr, refused
+    peer.kubectl("annotate", "deployment/db", "coracle/rollback-after=2s")
+
+    def edit() -> None:
+        bad = template("db", "exec sleep 1000")
+        bad["spec"]["containers"][0]["command"] = ["/no-such-program"]
+        apply_server(peer, "Deployment", "db", "", strategy={"type": "Recreate"}, revisionHistoryLimit=0, template=bad)
+
+    def await_rollback() -> None:
+        peer.kubectl("wait", "deployment/db", "--for=condition=RolledBack", TIMEOUT)
+        assert (
+            "exceeded its progress deadline" in peer.kubectl("rollout", "status", "deployment/db", check=False).stderr
+        )
+        wait_for("the old version", lambda: logs(peer, "db") == ["one"])
+
+    edit()
+    await_rollback()
+    node.stop()
+    node.start()
+    edit()
+    await_rollback()
+    assert [it["spec"]["containers"][0]["command"][0] for it in pods(peer, "db")] == ["sh"]
+    peer.kubectl("rollout", "undo", "deployment/db")
+    await_rollout(peer, "deployment/db", ["one"])
+    assert "RolledBack" not in [it["type"] for it in peer.get("deployment/db")["status"]["conditions"]]
+
+
 def test_jobs_end_once(peer: Peer) -> None:
     node = peer.start_node()
     apply_job(peer, "parts", "echo $JOB_COMPLETION_INDEX", completions=3, parallelism=2, completionMode="Indexed")

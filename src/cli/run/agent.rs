@@ -13,7 +13,7 @@ use crate::config::apply::Applier;
 use crate::config::url::Url;
 use crate::config::{self, Config, Mode, Source};
 use crate::node::objects::Objects;
-use crate::node::{Facts, Home, Node, Supervisor};
+use crate::node::{Facts, Home, Node, Supervisor, edits};
 use crate::sys::task::{Task, spawn};
 use crate::sys::{Result, VERSION, damage};
 use crate::{net, server};
@@ -62,14 +62,17 @@ impl Setup {
     /// Adopts the running pods, and starts the local socket and the sources of static pods.
     pub async fn start(self, objects: Objects, applier: Option<Applier>) -> Result<Agent> {
         let Self { mut options, home, facts, events, url, signals } = self;
+        let is_new_boot = !home.has_pods();
         let node = home.start(services(&options)?, objects, events, facts).await?;
         node.keeper().upgrade().await;
+        edits::open(&node, is_new_boot).await;
         let supervisor = Supervisor::open(node.clone(), false).await?;
         let (stop, stop_requests) = async_channel::bounded(1);
         let mut tasks = vec![server::local::serve(node.clone(), stop)?];
         tasks.push(spawn(report_damage(node.clone())));
         let reserved = options.reserved.iter().fold(0, |sum, it| it.memory_bytes.saturating_add(sum));
         tasks.push(supervisor.guard(std::mem::take(&mut options.pressure), reserved.unsigned_abs()));
+        tasks.push(supervisor.watch_edits());
         let config = Config::new(Mode::Incremental, node.events().clone());
         let (folder, name) = (folder(&options, &node, applier), &node.facts().name);
         log::info!("coracle {VERSION} runs node {name} with the manifests in {}", folder.path.display());

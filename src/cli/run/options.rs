@@ -285,7 +285,7 @@ fn quantity(text: &str) -> Result<Quantity> {
 }
 
 fn duration(text: &str) -> Result<std::time::Duration> {
-    let seconds = if text == "0" { Some(0) } else { crate::cli::logs::seconds(text) };
+    let seconds = if text == "0" { Some(0) } else { crate::sys::clock::parse_seconds(text) };
     let seconds = seconds.ok_or_else(|| Error::new(format!("{text:?} is not a time such as 90s or 1m30s")))?;
     Ok(std::time::Duration::from_secs(seconds.into()))
 }

@@ -7,7 +7,7 @@ use crate::config::apply::Applier;
 use crate::control::{self, Context};
 use crate::node::objects::Objects;
 use crate::node::services::{self, Role};
-use crate::node::{cluster, standalone};
+use crate::node::{cluster, edits, standalone};
 use crate::server;
 use crate::store::Store;
 use crate::sys::task::spawn;
@@ -32,6 +32,9 @@ pub async fn start(mut setup: Setup) -> Result<Agent> {
     let certificate = authority.map(|authority| authority.certificate_pem().to_owned()).unwrap_or_default();
     agent.tasks.push(spawn(control::namespaces::run(context.clone(), certificate)));
     agent.tasks.push(spawn(applier.run(context.clone())));
+    let editor = edits::Workloads { node: node.clone(), api: context.api.clone() };
+    agent.tasks.push(spawn(editor.clone().tidy(context.clone())));
+    let context = Context { editor: Some(Rc::new(editor)), ..context };
     agent.tasks.push(spawn(async move {
         let _link = cluster::start_embedded(node.clone(), context.api.clone(), source).await;
         let _controllers = control::start_embedded(context.clone());

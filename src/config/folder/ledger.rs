@@ -4,12 +4,14 @@
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::Warning;
 use super::scan::Version;
 use crate::config::FAILED_VALIDATION;
 use crate::config::static_pod::Item;
+use crate::model::Pod;
 use crate::sys::clock::Uptime;
 
 /// Editors and copying tools remove a file or make a second one for a moment. This outlasts them.
@@ -24,6 +26,13 @@ pub struct File {
     pub appeared: Option<Uptime>,
     pub missing_since: Option<Uptime>,
     pub version: Version,
+}
+
+impl File {
+    pub fn pods(&self) -> Vec<Arc<Pod>> {
+        let pod = |entry: &Entry| if let Item::Pod(pod) = &entry.item { Some(pod.clone()) } else { None };
+        self.entries.iter().filter_map(pod).collect()
+    }
 }
 
 pub struct Entry {

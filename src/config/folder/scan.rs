@@ -235,6 +235,7 @@ impl Scanner {
             return;
         }
         let (path, has_good_version) = (file.path.clone(), !file.entries.is_empty());
+        let old_pods = file.pods();
         let outcome = match text {
             Ok(text) if text.trim_ascii().is_empty() && !has_good_version => return,
             Ok(text) if text.trim_ascii().is_empty() => Err(format!("{} is empty", path.display())),
@@ -243,7 +244,10 @@ impl Scanner {
         let entries = &self.ledger.files[at].entries;
         match outcome {
             Ok(text) => {
-                let saved = self.records.as_ref().map(|records| records.save(path.as_os_str().as_bytes(), &text));
+                let saved = self.records.as_ref().map(|records| {
+                    let kept = records.keep_edited(&old_pods, &self.ledger.files[at].pods());
+                    records.save(path.as_os_str().as_bytes(), &text).and(kept)
+                });
                 self.note_records(saved);
             }
             Err(problem) => {

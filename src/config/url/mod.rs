@@ -214,7 +214,8 @@ fn poll(url: &Url, records: &LastGood, last_digest: &str) -> Result<Reading> {
     };
     let (pods, warning) = match url.pods(&text) {
         Ok((pods, repeated_keys)) => {
-            let unsaved = unrecorded(records.save(&url.location(), &text));
+            let kept = records.keep_edited(&restore(url, records, "")?.pods.unwrap_or_default(), &pods);
+            let unsaved = unrecorded(records.save(&url.location(), &text).and(kept));
             (Some(pods), unsaved.or(repeated_keys.map(|message| (static_pod::REPEATED_KEY, message))))
         }
         Err(problem) => {

@@ -15,11 +15,12 @@ use history::{History, hash_of};
 use plan::{Set, Spec};
 use sites::Sites;
 
+use super::workload::editor::Preparation;
 use super::workload::template::{put, set_label};
-use super::workload::{Driver, Family, Member, Turn, length};
+use super::workload::{Driver, Family, Member, Turn, length, portion};
 use super::{Context, key};
 use crate::api::{DAEMON_SETS, NODES, PODS, REVISIONS, Reply};
-use crate::model::{FromJson, Phase, ToJson};
+use crate::model::{FromJson, Object, Phase, ToJson};
 
 const HASH_LABEL: &str = "controller-revision-hash";
 const GENERATION_LABEL: &str = "pod-template-generation";
@@ -57,7 +58,7 @@ async fn sync(turn: &mut Turn, sites: Rc<RefCell<Sites>>) -> Reply<()> {
         return Ok(());
     }
     turn.claim(&REVISIONS).await?;
-    let (spec, before) = (Spec::read(&turn.value["spec"])?, turn.value["status"].clone());
+    let (mut spec, before) = (Spec::read(&turn.value["spec"])?, turn.value["status"].clone());
     let collisions = before["collisionCount"].as_i64();
     let Some(history) = history::record(turn, collisions).await? else {
         let mut status = before;
@@ -70,6 +71,7 @@ async fn sync(turn: &mut Turn, sites: Rc<RefCell<Sites>>) -> Reply<()> {
     if let Some(generation) = me.annotations.get(TEMPLATE_GENERATION) {
         set_label(&mut daemon.manifest, GENERATION_LABEL, generation);
     }
+    hold_edit(turn, &mut spec, &daemon, &history.hash);
     let may_act = turn.is_settled() && !turn.is_terminating();
     let (nodes, doomed, mut status) = {
         let sites = sites.borrow();
@@ -98,6 +100,19 @@ async fn sync(turn: &mut Turn, sites: Rc<RefCell<Sites>>) -> Reply<()> {
         put(&mut status, &["observedGeneration"], me.generation.into());
     }
     outcome.and(turn.write_status(status, None).await)
+}
+
+/// Replaces no pod until its successor has been prepared. A surge needs no help, as it keeps the old pod for longer.
+fn hold_edit(turn: &Turn, spec: &mut Spec, daemon: &Daemon, hash: &str) {
+    let strategy = &mut spec.update_strategy;
+    let is_old = |pod: Rc<Object>| hash_of(&pod) != hash && Member::new(pod).is_active();
+    let endangers = turn.editor().is_some()
+        && strategy.kind != "OnDelete"
+        && portion(&strategy.rolling_update.max_surge, 1, true) == 0
+        && turn.children(&PODS).into_iter().any(is_old);
+    if turn.prepare(endangers.then(|| daemon.manifest.clone())) != Preparation::Done {
+        strategy.kind = "OnDelete".into();
+    }
 }
 
 fn report(turn: &Turn, plan: &plan::Plan) {

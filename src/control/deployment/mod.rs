@@ -1,10 +1,12 @@
 //! Rolls each Deployment's pods from one ReplicaSet to the next, and keeps the old sets as its history.
 
+mod edit;
 mod plan;
 mod status;
 
 use std::rc::Rc;
 
+use edit::Course;
 use plan::{Set, Spec};
 use serde_json::Value;
 use status::Status;
@@ -87,36 +89,40 @@ async fn sync(turn: &mut Turn) -> Reply<()> {
         return Ok(());
     }
     let (spec, before) = (Spec::read(&turn.value["spec"])?, Status::read(&turn.value["status"])?);
-    // Everything below follows from this one choice of what to roll towards.
     let template = turn.value["spec"]["template"].clone();
     let sets = revisions(turn, &template)?;
     if !sets.iter().all(Revision::is_observed) {
         return Ok(());
     }
     let new = sets.last().filter(|set| set.is_new);
-    let hash = hash(&template, before.collision_count);
-    let name =
-        new.map_or_else(|| revision_name(&turn.owner.metadata.name, &hash), |set| set.object.metadata.name.clone());
-    let mut status = before.next(&spec, &sets, new, &name, &turn.timers);
+    let fresh_name = || revision_name(&turn.owner.metadata.name, &hash(&template, before.collision_count));
+    let name = new.map_or_else(fresh_name, |set| set.object.metadata.name.clone());
+    let course = edit::course(turn, &spec, &sets, &name).await;
+    let mut status = before.next(&spec, &sets, new, (&name, &course.rollback), &turn.timers);
     let highest_old = sets.iter().filter(|set| !set.is_new).map(|set| set.number).max().unwrap_or(0);
     let number = new.map_or(0, |set| set.number).max(highest_old + 1).to_string();
     let mut outcome = Ok(());
     if !turn.is_terminating() {
-        let sizes = sizes(turn, &spec, &sets);
+        // On a detour the status and the history still follow the Deployment's template, so that `undo` works.
+        let template = course.detour.as_ref().unwrap_or(&template);
+        let sets = if course.detour.is_some() { revisions(turn, template)? } else { sets.clone() };
+        let (sizes, hash) = (sizes(turn, &spec, &sets, &course), hash(template, before.collision_count));
+        let name = revision_name(&turn.owner.metadata.name, &hash);
         for (set, &size) in sets.iter().zip(&sizes) {
-            outcome = outcome.and(resize(turn, &spec, set, size, &number).await);
+            let number = (set.is_new && course.detour.is_none()).then_some(number.as_str());
+            outcome = outcome.and(resize(turn, &spec, set, size, number).await);
         }
         // `Recreate` makes no set until it may have pods.
         if let Some(&size) = sizes.get(sets.len()).filter(|size| spec.is_rolling() || **size == spec.replicas) {
-            match turn.create_one(new_set(turn, &spec, &template, &hash, size, &number)).await {
+            match turn.create_one(new_set(turn, &spec, template, &hash, size, &number)).await {
                 Ok(_) => announce(turn, &name, 0, size),
-                Err(Failure { code: Failure::CONFLICT, .. }) if is_foreign(turn, &name) => {
+                Err(Failure { code: Failure::CONFLICT, .. }) if is_foreign(turn, &name, template) => {
                     status.collision_count = Some(before.collision_count.unwrap_or(0).saturating_add(1));
                 }
                 Err(failure) => outcome = Err(failure),
             }
         }
-        if spec.paused || status.is_complete(&spec) {
+        if (spec.paused || status.is_complete(&spec)) && !course.has_fallback {
             outcome = outcome.and(turn.delete(&forgettable(&spec, &sets)).await);
         }
     }
@@ -136,7 +142,7 @@ fn revisions(turn: &Turn, template: &Value) -> Reply<Vec<Revision>> {
 }
 
 /// One for each set, and one more if a set is to be made.
-fn sizes(turn: &Turn, spec: &Spec, sets: &[Revision]) -> Vec<i64> {
+fn sizes(turn: &Turn, spec: &Spec, sets: &[Revision], course: &Course) -> Vec<i64> {
     let mut sizings: Vec<_> = sets.iter().map(Revision::sizing).collect();
     if plan::is_scaling(spec, &sizings) {
         return plan::scale(spec, &sizings);
@@ -149,7 +155,12 @@ fn sizes(turn: &Turn, spec: &Spec, sets: &[Revision]) -> Vec<i64> {
     let runs = |pod: Rc<Object>| is_old(&pod) && !Member::new(pod).phase.is_terminal();
     let old_pods_remain =
         !spec.is_rolling() && turn.cache(&PODS).within(&turn.owner.metadata.namespace).into_iter().any(runs);
-    plan::roll(spec, &sizings, old_pods_remain)
+    let mut sizes = plan::roll(spec, &sizings, old_pods_remain);
+    let held = if course.withholds_new_pods { sizes.len() } else { sizes.len() - 1 };
+    if course.spares_old_pods {
+        sizes.iter_mut().zip(&sizings).take(held).for_each(|(size, set)| *size = set.size);
+    }
+    sizes
 }
 
 /// The annotations that a set of this size should have.
@@ -168,14 +179,14 @@ fn notes(turn: &Turn, spec: &Spec, is_sized: bool, number: Option<&str>) -> Vec<
     notes
 }
 
-async fn resize(turn: &Turn, spec: &Spec, set: &Revision, size: i64, number: &str) -> Reply<()> {
+async fn resize(turn: &Turn, spec: &Spec, set: &Revision, size: i64, number: Option<&str>) -> Reply<()> {
     let (metadata, mut change) = (&set.object.metadata, Value::Null);
-    for (name, text) in notes(turn, spec, size > 0, set.is_new.then_some(number)) {
+    for (name, text) in notes(turn, spec, size > 0, number) {
         if metadata.annotations.get(&name) != Some(&text) {
             annotate(&mut change, &name, &text);
         }
     }
-    if set.is_new && set.number > 0 && set.number.to_string() != number {
+    if set.number > 0 && number.is_some_and(|number| set.number.to_string() != number) {
         let earlier = metadata.annotation(EARLIER_REVISIONS).split_terminator(',').rev().take(MAX_EARLIER_REVISIONS);
         let history = earlier.fold(set.number.to_string(), |later, number| format!("{number},{later}"));
         annotate(&mut change, EARLIER_REVISIONS, &history);
@@ -214,8 +225,8 @@ fn new_set(turn: &Turn, spec: &Spec, template: &Value, hash: &str, size: i64, nu
 }
 
 /// Whether the name is held by another owner or another template, and not by a set whose creation only seemed to fail.
-fn is_foreign(turn: &Turn, name: &str) -> bool {
-    let (me, wanted) = (&turn.owner.metadata, essence(&turn.value["spec"]["template"], HASH_LABEL));
+fn is_foreign(turn: &Turn, name: &str, template: &Value) -> bool {
+    let (me, wanted) = (&turn.owner.metadata, essence(template, HASH_LABEL));
     turn.cache(&REPLICA_SETS).get(&me.namespace, name).is_some_and(|set| {
         !is_owned_by(&set.metadata, &me.uid) || !Revision::read(set, &wanted).is_ok_and(|set| set.is_new)
     })

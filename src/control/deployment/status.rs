@@ -6,6 +6,7 @@ use crate::control::replicaset::REPLICA_FAILURE;
 use crate::control::workload::{Condition, Conditions, Timers};
 
 const PROGRESSING: &str = "Progressing";
+const ROLLED_BACK: &str = "RolledBack";
 const COMPLETE: &str = "NewReplicaSetAvailable";
 const PAUSED: &str = "DeploymentPaused";
 const TIMED_OUT: &str = "ProgressDeadlineExceeded";
@@ -29,7 +30,14 @@ impl Status {
     }
 
     /// `new` is among `sets`. `rollout` names the set that the Deployment is to end up with, which may not exist yet.
-    pub fn next(&self, spec: &Spec, sets: &[Revision], new: Option<&Revision>, rollout: &str, timers: &Timers) -> Self {
+    pub fn next(
+        &self,
+        spec: &Spec,
+        sets: &[Revision],
+        new: Option<&Revision>,
+        (rollout, rollback): (&str, &Option<String>),
+        timers: &Timers,
+    ) -> Self {
         let sum = |part: fn(&Revision) -> i64| sets.iter().map(part).sum::<i64>();
         let mut next = Self {
             replicas: sum(|set| set.status.replicas),
@@ -46,12 +54,22 @@ impl Status {
         let message = format!("Deployment {verb} minimum availability.");
         next.conditions.set(stamped(Condition::new("Available", status, reason, message, timers.now)));
         match spec.progress_deadline_seconds.filter(|seconds| *seconds != i64::from(i32::MAX)) {
+            // `kubectl rollout status` fails on this reason alone.
+            _ if rollback.is_some() => {
+                let message = "The edit was rolled back.".into();
+                next.conditions.set(stamped(Condition::new(PROGRESSING, "False", TIMED_OUT, message, timers.now)));
+            }
             None => next.conditions.unset(PROGRESSING),
             Some(deadline) => {
                 if let Some(condition) = self.progress(&next, spec, (rollout, new.is_some()), timers, deadline) {
                     next.conditions.renew(condition);
                 }
             }
+        }
+        if let Some(why) = rollback {
+            next.conditions.set(stamped(Condition::new(ROLLED_BACK, "True", "EditNotReady", why.clone(), timers.now)));
+        } else {
+            next.conditions.unset(ROLLED_BACK);
         }
         if let Some(failure) = sets.iter().rev().find_map(|set| set.status.conditions.find(REPLICA_FAILURE)) {
             next.conditions.set(stamped(failure.clone()));
@@ -72,7 +90,8 @@ impl Status {
     ) -> Option<Condition> {
         let (known, subject) = (self.conditions.find(PROGRESSING), format!("ReplicaSet {rollout:?}"));
         let was = known.map_or("", |known| known.reason.as_str());
-        let is_same_rollout = known.is_some_and(|known| known.message.contains(&subject));
+        let is_same_rollout =
+            !self.conditions.holds(ROLLED_BACK) && known.is_some_and(|known| known.message.contains(&subject));
         let has_advanced = next.updated_replicas > self.updated_replicas
             || next.replicas - next.updated_replicas < self.replicas - self.updated_replicas
             || next.ready_replicas > self.ready_replicas

@@ -1,5 +1,7 @@
 //! Whether an unbound pod can go on the one node, and if not, why, in kube-scheduler's words. No I/O.
 
+use std::rc::Rc;
+
 use serde_json::Value;
 
 use crate::control::claims::{is_bound, names_of};
@@ -17,7 +19,7 @@ pub struct Site {
     taints: Vec<Taint>,
     allocatable: Amounts,
     /// Bound to the node and unfinished.
-    pub pods: Vec<Pod>,
+    pub pods: Vec<Rc<Pod>>,
     pub claims: Vec<Object>,
     pub volumes: Vec<Object>,
     pub namespaces: Vec<Object>,
@@ -68,7 +70,7 @@ impl Site {
         for name in pod.spec.container_totals(|resources| &resources.requests).into_keys() {
             room.entry(name).or_default();
         }
-        let others = Vec::from_iter(&self.pods);
+        let others = Vec::from_iter(self.pods.iter().map(Rc::as_ref));
         let fits = placement::matches_node(pod, &self.name, &self.labels)
             .and_then(|()| placement::fits_ports(pod, &others))
             .and_then(|()| placement::fits_resources(pod, &others, &room));
@@ -93,26 +95,28 @@ impl Site {
                 return Err("1 node(s) didn't match PersistentVolume's node affinity".into());
             }
             let uses = |other: &Pod| other.metadata.namespace == *namespace && names_of(other).any(|used| used == name);
-            if claim["spec"]["accessModes"][0] == "ReadWriteOncePod" && self.pods.iter().any(uses) {
+            if claim["spec"]["accessModes"][0] == "ReadWriteOncePod" && self.pods.iter().map(Rc::as_ref).any(uses) {
                 return Err(format!("1 node has a pod that uses the ReadWriteOncePod claim {name:?}"));
             }
         }
         Ok(())
     }
 
-    /// With one node, two pods share a topology whenever the node has that label, and no spread is ever skewed.
+    /// With one node, two pods share a topology whenever the node has that label.
     fn suits_neighbours(&self, pod: &Pod) -> Result<(), &'static str> {
         let spec = &pod.to_value()["spec"];
         let mut spreads = items(&spec["topologySpreadConstraints"]).iter();
         if spreads.any(|rule| rule["whenUnsatisfiable"] == "DoNotSchedule" && !self.has_topology(rule)) {
             return Err("node(s) didn't match pod topology spread constraints (missing required label)");
         }
+        if items(&spec["topologySpreadConstraints"]).iter().any(|rule| self.is_skewed(rule, pod)) {
+            return Err("node(s) didn't match pod topology spread constraints");
+        }
         let is_met = |term: &Value| self.pods.iter().any(|other| self.selects(term, pod, other));
-        // The first of a group that wants to be together has nobody to join.
-        if !items(&spec["affinity"]["podAffinity"][REQUIRED])
-            .iter()
-            .all(|term| is_met(term) || self.selects(term, pod, pod))
-        {
+        // One pod has to meet every term. The first of a group that wants to be together has nobody to join.
+        let terms = items(&spec["affinity"]["podAffinity"][REQUIRED]);
+        let meets_all = |other: &Pod| terms.iter().all(|term| self.selects(term, pod, other));
+        if !meets_all(pod) && !self.pods.iter().map(Rc::as_ref).any(meets_all) {
             return Err("node(s) didn't match pod affinity rules");
         }
         if items(&spec["affinity"]["podAntiAffinity"][REQUIRED]).iter().any(is_met) {
@@ -122,10 +126,19 @@ impl Site {
             let terms = &other.to_value()["spec"]["affinity"]["podAntiAffinity"][REQUIRED];
             items(terms).iter().any(|term| self.selects(term, other, pod))
         };
-        if self.pods.iter().filter(|other| other.spec.affinity.is_some()).any(repels) {
+        if self.pods.iter().map(Rc::as_ref).filter(|other| other.spec.affinity.is_some()).any(repels) {
             return Err("node(s) didn't satisfy existing pods anti-affinity rules");
         }
         Ok(())
+    }
+
+    /// One domain is skewed only against others that `minDomains` asks for, which count as empty.
+    fn is_skewed(&self, rule: &Value, pod: &Pod) -> bool {
+        let staying = self.pods.iter().map(Rc::as_ref).filter(|other| other.metadata.deletion_timestamp.is_none());
+        let counted = staying.chain([pod]).filter(|other| self.selects(rule, pod, other));
+        rule["whenUnsatisfiable"] == "DoNotSchedule"
+            && rule["minDomains"].as_u64() > Some(1)
+            && Some(counted.count() as u64) > rule["maxSkew"].as_u64()
     }
 
     fn has_topology(&self, rule: &Value) -> bool {
@@ -165,8 +178,8 @@ mod tests {
 
     use super::*;
 
-    fn pod(app: &str, spec: Value) -> Pod {
-        Pod::from_value(&json!({"metadata": {"namespace": "a", "labels": {"app": app}}, "spec": spec})).unwrap()
+    fn pod(app: &str, spec: Value) -> Rc<Pod> {
+        Pod::from_value(&json!({"metadata": {"namespace": "a", "labels": {"app": app}}, "spec": spec})).unwrap().into()
     }
 
     fn object(name: &str, mut value: Value) -> Object {
@@ -197,7 +210,20 @@ mod tests {
         site.pods.push(pod("shy", near("podAntiAffinity", "loud", "host")));
         let spread =
             |key| json!({"topologySpreadConstraints": [{"topologyKey": key, "whenUnsatisfiable": "DoNotSchedule"}]});
+        let over_two = |max_skew: u8| {
+            let mut spec = spread("host");
+            let rule = &mut spec["topologySpreadConstraints"][0];
+            (rule["minDomains"], rule["maxSkew"]) = (2.into(), max_skew.into());
+            rule["labelSelector"] = json!({"matchLabels": {"app": "db"}});
+            spec
+        };
+        let mut near_both = near("podAffinity", "db", "host");
+        let shy = near("podAffinity", "shy", "host")["affinity"]["podAffinity"][REQUIRED][0].clone();
+        near_both["affinity"]["podAffinity"][REQUIRED].as_array_mut().unwrap().push(shy);
         for (app, spec, want) in [
+            ("db", over_two(1), "topology spread"),
+            ("db", over_two(2), ""),
+            ("web", near_both, "pod affinity"),
             ("web", json!({}), ""),
             ("web", asking("cpu"), "0/1 nodes are available: 1 Insufficient cpu."),
             ("web", asking("a.test/radio"), "1 Insufficient a.test/radio"),

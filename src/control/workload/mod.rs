@@ -3,6 +3,7 @@
 //!
 //! The owner is read from the API at each sync, so only the children can be stale.
 
+pub mod editor;
 mod member;
 mod status;
 pub mod template;
@@ -70,6 +71,9 @@ struct Memory {
     /// When the latest of these was sent.
     sent: Cell<Uptime>,
     timers: Cell<Timers>,
+    /// The pods as last read, in order of name.
+    members: Cell<Vec<Member>>,
+    staging: Cell<Option<editor::Staging>>,
 }
 
 /// A change to a child that the cache has yet to show.

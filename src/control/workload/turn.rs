@@ -1,18 +1,20 @@
 //! One sync of one owner: every call that a workload controller makes, with what it then expects to see.
 
+use std::cell::Cell;
 use std::rc::Rc;
 use std::time::Duration;
 
 use serde_json::Value;
 
-use super::template::{nested, owner_reference, put};
-use super::{Awaited, BURST, Driver, Memory, Timers, controller_of, is_owned_by, suitors};
+use super::editor::{Editor, Preparation, Staging};
+use super::template::{hash, nested, owner_reference, put};
+use super::{Awaited, BURST, Driver, Member, Memory, Timers, controller_of, is_owned_by, suitors};
 use crate::api::events::Subject;
-use crate::api::{Address, Api, Failure, Reply, Resource};
+use crate::api::{Address, Api, Failure, PODS, Reply, Resource};
 use crate::control::{Cache, key};
 use crate::model::{FromJson, LabelSelector, Object};
 use crate::sys::clock::Uptime;
-use crate::sys::task::{Boxed, join_all};
+use crate::sys::task::{Boxed, join_all, spawn};
 
 /// A child that came and went between two lists is never seen.
 const PATIENCE: Duration = Duration::from_secs(300);
@@ -37,6 +39,35 @@ impl Turn {
 
     pub fn cache(&self, resource: &'static Resource) -> Cache {
         self.driver.context.caches.of(resource)
+    }
+
+    pub fn editor(&self) -> Option<&dyn Editor> {
+        self.driver.context.editor.as_deref()
+    }
+
+    /// Has the node get ready for this pod, and syncs the owner again as that goes on. `None` calls it off.
+    pub fn prepare(&self, pod: Option<Value>) -> Preparation {
+        let known = self.memory.staging.take();
+        let (Some(editor), Some(pod)) = (self.editor(), pod) else { return Preparation::Done };
+        let hash = hash(&pod, None);
+        let staging = known.filter(|known| known.hash == hash).unwrap_or_else(|| {
+            let state = Rc::new(Cell::new(Preparation::Underway));
+            let (shared, queue, key) = (state.clone(), self.driver.queue.clone(), key(&self.owner.metadata));
+            let tell = move |news| {
+                shared.set(news);
+                queue.add(key.clone());
+            };
+            let failed = tell.clone();
+            let work = editor.prepare(&self.owner, pod, Box::new(move || failed(Preparation::Failing)));
+            let _task = spawn(async move {
+                work.await;
+                tell(Preparation::Done);
+            });
+            Staging { hash, state, _task }
+        });
+        let state = staging.state.get();
+        self.memory.staging.set(Some(staging));
+        state
     }
 
     pub fn is_terminating(&self) -> bool {
@@ -100,6 +131,18 @@ impl Turn {
         let mut children = self.cache(resource).within(&self.owner.metadata.namespace);
         children.retain(|child| is_owned_by(&child.metadata, &self.owner.metadata.uid));
         children
+    }
+
+    /// The pods, in order of name. Only those that have changed since the last call are parsed.
+    pub fn members(&self) -> Vec<Member> {
+        let mut known = self.memory.members.take().into_iter().peekable();
+        let mut members = Vec::new();
+        for pod in self.children(&PODS) {
+            while known.next_if(|old| old.object.metadata.name < pod.metadata.name).is_some() {}
+            members.push(known.next_if(|old| Rc::ptr_eq(&old.object, &pod)).unwrap_or_else(|| Member::new(pod)));
+        }
+        self.memory.members.set(members.clone());
+        members
     }
 
     /// Whether the cache shows all that was done to the children. It holds for what is read before the next `await`.

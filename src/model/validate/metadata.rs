@@ -3,6 +3,7 @@
 use super::At;
 use super::cursor::Seen;
 use super::names::*;
+use crate::model::rollback;
 
 const MAX_ANNOTATION_BYTES: usize = 256 << 10;
 
@@ -67,6 +68,14 @@ pub fn annotations(annotations: &At) {
     });
     if bytes > MAX_ANNOTATION_BYTES {
         annotations.too_long(MAX_ANNOTATION_BYTES);
+    }
+}
+
+/// The one rule that is coracle's own. To run an edit unguarded because of a slip here would be worse than to refuse it.
+pub fn rollback_after(annotations: &At) {
+    let limit = annotations.key(rollback::AFTER);
+    if limit.value.is_string() && rollback::parse(limit.str()).is_none() {
+        limit.invalid("must be from 1s to 24h. Give whole hours, minutes and seconds, such as 90s or 1h30m");
     }
 }
 

@@ -112,6 +112,9 @@ fn whole(new: &Value, old: Option<&Value>) -> Vec<FieldError> {
             }
         }
         old.inspect(|old| metadata::object_meta_update(&meta, &old.get("metadata")));
+        if matches!(new.text("kind"), "Pod" | "Deployment") {
+            metadata::rollback_after(&meta.get("annotations"));
+        }
         rules(new, old);
     })
 }

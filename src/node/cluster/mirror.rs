@@ -2,11 +2,13 @@
 
 use serde_json::{Value, json};
 
-use crate::model::{CONFIG_HASH, CONFIG_MIRROR, Pod, ToJson};
+use crate::model::{CONFIG_HASH, CONFIG_MIRROR, Pod, ToJson, rollback};
 
 /// What ties a mirror to one version of its static pod.
-pub fn hash(pod: &Pod) -> &str {
-    pod.metadata.annotation(CONFIG_HASH)
+pub fn hash(pod: &Pod) -> String {
+    // So that the mirror loses the mark of a rollback when the pod does.
+    let suffix = if pod.metadata.annotations.contains_key(rollback::IN_FORCE) { "-rolled-back" } else { "" };
+    [pod.metadata.annotation(CONFIG_HASH), suffix].concat()
 }
 
 pub fn of(pod: &Pod, mut node: Value) -> Value {

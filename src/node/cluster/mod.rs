@@ -8,7 +8,7 @@ mod credentials;
 mod events;
 mod lease;
 mod ledger;
-mod mirror;
+pub mod mirror;
 mod node_status;
 mod offline;
 mod other_nodes;

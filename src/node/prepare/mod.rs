@@ -34,7 +34,7 @@ pub struct Refusal {
 }
 
 impl Refusal {
-    fn new(reason: &str, message: &dyn fmt::Display) -> Self {
+    pub fn new(reason: &str, message: &dyn fmt::Display) -> Self {
         Self { reason: reason.into(), message: message.to_string() }
     }
 }

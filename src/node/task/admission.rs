@@ -4,13 +4,14 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use super::jobs::Job;
-use super::{Message, PodTask, context};
+use super::{Message, PodTask};
 use crate::api::events::Subject;
+use crate::config::replaced;
 use crate::model::{Phase, Pod, PodStatus};
 use crate::node::ledger::Ledger;
 use crate::node::lifecycle::{Cause, Input, State, pull_back_off};
 use crate::node::seats::{Seat, Seats};
-use crate::node::{PodRuntime, PodView, prepare, pressure, pull};
+use crate::node::{PodRuntime, PodView, edits, prepare, pressure};
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::pool::DISK;
 
@@ -80,8 +81,8 @@ impl PodTask {
     /// Whether this pod should keep running until an edit of it is ready to.
     pub(super) fn is_worth_keeping(&self) -> bool {
         let state = self.life.state();
-        let in_this_boot = |run: &crate::node::lifecycle::Run| run.started > Uptime::default();
-        state.ending.is_none() && state.slots.iter().any(|slot| slot.run.as_deref().is_some_and(in_this_boot))
+        let has_run = !self.lasting.is_empty() || state.slots.iter().any(|slot| slot.run.is_some());
+        state.ending.is_none() && (has_run || self.seat.is_standing_in.get())
     }
 
     /// Ends this pod once `next` would be admitted and has all its images.
@@ -91,15 +92,24 @@ impl PodTask {
         }
         self.abandon_successor();
         self.successor = Some(next.key());
-        let seats = self.shared.seats.clone();
+        let (shared, seat, current) = (self.shared.clone(), self.seat.clone(), self.life.pod().clone());
         self.jobs.start(Job::Successor, async move {
-            let mut failures = 0;
-            while let Err(cause) = ready_to_run(&seats, &next).await {
-                let message = format!("The previous version keeps running, since the edit cannot start: {cause}");
-                seats.node.events().warning(&Subject::pod(&next), "EditNotApplied", message);
+            let (seats, mut failures) = (&shared.seats, 0);
+            // The source has mostly done this. It has not for a pod that changed files, or one that it no longer knew.
+            let (state, pod) = (seats.node.dirs().state.clone(), current.clone());
+            if let Err(error) = DISK.run(move || replaced::keep(&state, pod.source(), &pod)).await {
+                shared.warn("FailedSave", &error);
+            }
+            while let Err(cause) = ready_to_run(seats, &next).await {
+                edits::not_applied(&seats.node, &Subject::pod(&next), &cause);
+                // A version that has passed its trial stands in better than one that has not.
+                if edits::is_unproven(&seats.node, &current, &next) {
+                    return Message::Input(Input::End(Cause::Removed));
+                }
                 failures += 1;
                 smol::Timer::after(pull_back_off(failures)).await;
             }
+            seat.staged_for.set(next.key());
             Message::Input(Input::End(Cause::Removed))
         });
     }
@@ -111,11 +121,6 @@ impl PodTask {
 }
 
 async fn ready_to_run(seats: &Seats, pod: &Arc<Pod>) -> Result<(), String> {
-    let ctx = context(&seats.node, pod);
-    seats.admit(pod, &ctx.facts).map_err(|refusal| refusal.message)?;
-    for container in pod.all_containers() {
-        let image = pull::image_for(&ctx, seats.node.images(), container).await;
-        image.map_err(|obstacle| format!("container {}: {}", container.name, obstacle.message))?;
-    }
-    Ok(())
+    seats.admit(pod, &seats.node.facts()).map_err(|refusal| refusal.message)?;
+    edits::fetch_images(&seats.node, pod).await
 }

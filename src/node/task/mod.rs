@@ -16,7 +16,7 @@ use super::ledger::{Inherited, Ledger};
 use super::lifecycle::{Action, Cause, Input, Lifecycle, Now, Obstacle, Run, State};
 use super::seats::{Seat, Seats};
 use super::volumes::Volumes;
-use super::{ContainerView, Node, PodContext, PodRuntime, PodView, prepare};
+use super::{ContainerView, Node, PodContext, PodRuntime, PodView, edits, prepare};
 use crate::api::events::Subject;
 use crate::model::{Pod, PodStatus, ToJson};
 use crate::runtime::{ContainerSpec, Record, Sandbox};
@@ -33,8 +33,12 @@ const SAVE_AGAIN: Duration = Duration::from_secs(10);
 /// Runs the seat's pods, one after another, until no source wants one there.
 pub async fn occupy(seats: Rc<Seats>, name: String, seat: Rc<Seat>, mut inherited: Option<(Inherited, Vec<Record>)>) {
     loop {
+        let mut wanted = seat.wanted().filter(|_| !seats.halting.get());
+        if let Some(pod) = wanted.take_if(|pod| pod.is_static() && inherited.is_none()) {
+            wanted = Some(Box::pin(edits::before_start(&seats, &seat, pod)).await);
+        }
         seat.shown.set(true);
-        let task = match (inherited.take(), seat.wanted().filter(|_| !seats.halting.get())) {
+        let task = match (inherited.take(), wanted) {
             (Some((Inherited { pod, state }, live)), _) => PodTask::new(&seats, &seat, pod, state).adopt(&live),
             (None, Some(pod)) => match admission::admit(&seats, &seat, pod).await {
                 Some((pod, state)) => PodTask::new(&seats, &seat, pod, state),
@@ -84,7 +88,7 @@ impl Shared {
     }
 }
 
-fn context(node: &Node, pod: &Arc<Pod>) -> PodContext {
+pub(super) fn context(node: &Node, pod: &Arc<Pod>) -> PodContext {
     let Ledger { run_dir, state_dir, .. } = Ledger::of(node.dirs(), pod);
     PodContext {
         pod: pod.clone(),
@@ -176,8 +180,12 @@ impl PodTask {
             let leaving =
                 self.shared.seats.halting.get() || matches!(self.life.cause(), Some(Cause::Removed | Cause::Halted));
             if leaving && self.life.is_released() {
-                let is_moving = self.is_moving;
+                let (is_moving, shared, seat) = (self.is_moving, self.shared.clone(), self.seat.clone());
+                let awaits_edit = is_moving && self.successor.is_some();
                 self.leave().await;
+                if awaits_edit {
+                    edits::put_back(shared.node(), &seat, shared.pod.borrow().clone());
+                }
                 return is_moving;
             }
             let message = self.next(deadline.into_iter().chain(save_again).min()).await;

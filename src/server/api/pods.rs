@@ -4,7 +4,8 @@ use std::rc::Rc;
 
 use super::tree;
 use crate::api::{Address, Failure, Reply};
-use crate::model::{CONFIG_HASH, CONFIG_MIRROR, Phase, Pod};
+use crate::model::{CONFIG_MIRROR, Phase, Pod};
+use crate::node::cluster::mirror;
 use crate::node::{Node, PodView};
 use crate::server::http::{Request, Response, TEXT};
 use crate::server::routes;
@@ -42,7 +43,7 @@ fn running(node: &Node, pod: &Pod) -> Option<PodView> {
     let (wanted, mirrored) = (&pod.metadata, pod.metadata.annotation(CONFIG_MIRROR));
     node.pods().into_iter().find(|view| {
         let found = &view.pod.metadata;
-        let is_same = found.uid == wanted.uid || (!mirrored.is_empty() && found.annotation(CONFIG_HASH) == mirrored);
+        let is_same = found.uid == wanted.uid || (!mirrored.is_empty() && mirror::hash(&view.pod) == mirrored);
         is_same && found.namespace == wanted.namespace && found.name == wanted.name
     })
 }

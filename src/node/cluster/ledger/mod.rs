@@ -238,7 +238,7 @@ impl Served {
             return Need::Nothing;
         }
         let own = views.iter().find(|view| match &self.mirror_of {
-            Some(hash) => view.pod.is_static() && mirror::hash(&view.pod) == hash,
+            Some(hash) => view.pod.is_static() && mirror::hash(&view.pod) == *hash,
             None => !view.pod.is_static() && view.pod.metadata.uid == self.uid,
         });
         let delete = Need::Write(Action::Delete);

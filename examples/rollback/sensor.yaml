@@ -1,0 +1,24 @@
+# A Deployment that survives a bad edit. Wait until it is Ready, change `touch` to `false`, and apply it again:
+# after 30 s the last version that was Ready runs, and `kubectl describe deployment sensor` says why.
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: sensor
+  annotations:
+    coracle/rollback-after: 30s
+spec:
+  strategy: {type: Recreate}
+  selector:
+    matchLabels: {app: sensor}
+  template:
+    metadata:
+      labels: {app: sensor}
+    spec:
+      containers:
+        - name: sensor
+          image: busybox:1.37
+          command: [sh, -c, "touch /tmp/ready; exec sleep 1000000"]
+          readinessProbe:
+            exec: {command: [test, -e, /tmp/ready]}
+            periodSeconds: 5
+      terminationGracePeriodSeconds: 2
