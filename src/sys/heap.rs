@@ -1,7 +1,9 @@
 //! The global allocator. It counts, so that the cost of a code path can be read from a running node and held in tests.
 
-use std::alloc::{GlobalAlloc, Layout, System as Inner};
+use std::alloc::{GlobalAlloc, Layout};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use super::arena::Arena;
 
 #[global_allocator]
 static HEAP: Counting = Counting;
@@ -20,33 +22,33 @@ fn count() {
 
 struct Counting;
 
-// SAFETY: every call goes to `Inner` with its arguments unchanged, and counting neither allocates nor unwinds.
+// SAFETY: every call goes to `Arena` with its arguments unchanged, and counting neither allocates nor unwinds.
 // Inlined, the count would be repeated at each of thousands of call sites.
 unsafe impl GlobalAlloc for Counting {
     #[inline(never)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         count();
         // SAFETY: the caller vouches that the size is not zero.
-        unsafe { Inner.alloc(layout) }
+        unsafe { Arena.alloc(layout) }
     }
 
     #[inline(never)]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         count();
         // SAFETY: the caller vouches that the size is not zero.
-        unsafe { Inner.alloc_zeroed(layout) }
+        unsafe { Arena.alloc_zeroed(layout) }
     }
 
     #[inline(never)]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
         count();
-        // SAFETY: each of our blocks came from `Inner`, and the caller vouches for its layout and the new size.
-        unsafe { Inner.realloc(block, layout, new_size) }
+        // SAFETY: each of our blocks came from `Arena`, and the caller vouches for its layout and the new size.
+        unsafe { Arena.realloc(block, layout, new_size) }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
-        // SAFETY: each of our blocks came from `Inner`, and the caller vouches for its layout.
-        unsafe { Inner.dealloc(block, layout) }
+        // SAFETY: each of our blocks came from `Arena`, and the caller vouches for its layout.
+        unsafe { Arena.dealloc(block, layout) }
     }
 }
 

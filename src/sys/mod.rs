@@ -2,6 +2,7 @@
 //!
 //! The only module that may use `unsafe`. It knows nothing of pods.
 
+pub mod arena;
 pub mod bell;
 pub mod bpf;
 pub mod clock;

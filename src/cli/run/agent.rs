@@ -15,7 +15,7 @@ use crate::config::{self, Config, Mode, Source};
 use crate::node::objects::Objects;
 use crate::node::{Facts, Home, Node, Supervisor, edits};
 use crate::sys::task::{Task, spawn};
-use crate::sys::{Result, VERSION, damage};
+use crate::sys::{Result, VERSION, arena, damage};
 use crate::{net, server};
 
 /// A locked state folder, and a node that has not started yet.
@@ -73,6 +73,7 @@ impl Setup {
         let reserved = options.reserved.iter().fold(0, |sum, it| it.memory_bytes.saturating_add(sum));
         tasks.push(supervisor.guard(std::mem::take(&mut options.pressure), reserved.unsigned_abs()));
         tasks.push(supervisor.watch_edits());
+        tasks.push(spawn(arena::trim_on_each_tick()));
         let config = Config::new(Mode::Incremental, node.events().clone());
         let (folder, name) = (folder(&options, &node, applier), &node.facts().name);
         log::info!("coracle {VERSION} runs node {name} with the manifests in {}", folder.path.display());

@@ -13,11 +13,9 @@ use rustls::pki_types::ServerName;
 use rustls::sign::CertifiedKey;
 use rustls::{ClientConnection, StreamOwned};
 use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
-use ureq::unversioned::transport::{
-    Buffers, ConnectionDetails, Connector, LazyBuffers, NextTimeout, ShutdownHandle, Transport,
-};
+use ureq::unversioned::transport::{Buffers, ConnectionDetails, Connector, NextTimeout, ShutdownHandle, Transport};
 
-use super::Options;
+use super::{Options, buffers};
 use super::proxy::{Server, bare};
 use crate::net::tls::{self, Identity, Trust};
 use crate::sys::clock::Uptime;
@@ -72,7 +70,7 @@ impl Connector for Dialer {
         if tls {
             stream = secure(stream, options.server_name.as_deref().unwrap_or(host), &options.trust, &options.identity)?;
         }
-        let buffers = LazyBuffers::new(details.config.input_buffer_size(), details.config.output_buffer_size());
+        let buffers = buffers::Buffers::new(details.config.input_buffer_size(), details.config.output_buffer_size());
         Ok(Some(Connection { socket, stream, buffers, tls, relay, identity: options.identity.clone(), shown }))
     }
 }
@@ -286,7 +284,7 @@ impl Relay {
 pub struct Connection {
     socket: Arc<Socket>,
     stream: Box<dyn Stream>,
-    buffers: LazyBuffers,
+    buffers: buffers::Buffers,
     tls: bool,
     relay: Option<Relay>,
     identity: Identity,

@@ -3,6 +3,7 @@
 //! An agent is cheap and owns its connections. `agent.clone().shutdown()`, from any thread, fails every request of
 //! that agent at once, blocked reads and connects included. So give a watch or a download an agent of its own.
 
+mod buffers;
 mod connection;
 mod proxy;
 #[cfg(test)]

@@ -123,11 +123,11 @@ impl PodTask {
     }
 
     pub(super) fn watch(&mut self, index: usize) {
-        let (Some(aim), Some(run)) = (self.aim(index), &self.life.state().slots[index].run) else { return };
-        let (shared, attempt) = (self.shared.clone(), run.attempt);
+        let Some(run) = self.life.state().slots.get(index).and_then(|slot| slot.running()) else { return };
+        let (shared, id, attempt) = (self.shared.clone(), run.id.clone(), run.attempt);
         self.jobs.start(Job::Errand, async move {
-            let runtime::Exit { code, oom_killed, finished_at, finished } = wait(&aim.keeper, &aim.id).await;
-            let (Aim { pod, id, .. }, ledger) = (aim, shared.ledger.clone());
+            let runtime::Exit { code, oom_killed, finished_at, finished } = wait(shared.node().keeper(), &id).await;
+            let (pod, ledger) = (shared.pod.borrow().clone(), shared.ledger.clone());
             let (dir, cgroups) = (shared.context().container_dir(&id), shared.node().cgroups().clone());
             let message = DISK.run(move || {
                 if code.is_none() {

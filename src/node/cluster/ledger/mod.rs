@@ -82,7 +82,7 @@ enum Need {
 }
 
 fn full_name(metadata: &ObjectMeta) -> String {
-    format!("{}_{}", metadata.name, metadata.namespace)
+    [&metadata.name, "_", &metadata.namespace].concat()
 }
 
 impl Ledger {
@@ -139,23 +139,27 @@ impl Ledger {
         if !self.listed {
             return (writes, next);
         }
-        let names: Vec<_> = local.views.iter().map(|view| view.pod.full_name()).collect();
-        for (name, _) in names.iter().zip(local.views).filter(|(_, view)| view.pod.is_static()) {
-            self.slots.entry(name.clone()).or_default();
+        let mut by_name = BTreeMap::<String, Vec<&PodView>>::new();
+        for view in local.views {
+            let name = view.pod.full_name();
+            if view.pod.is_static() && !self.slots.contains_key(&name) {
+                self.slots.insert(name.clone(), Slot::default());
+            }
+            by_name.entry(name).or_default().push(view);
         }
-        self.slots.retain(|name, slot| slot.served.is_some() || slot.writing || names.contains(name));
+        self.slots.retain(|name, slot| slot.served.is_some() || slot.writing || by_name.contains_key(name));
         let mut room = MAX_WRITES.saturating_sub(self.slots.values().filter(|slot| slot.writing).count());
         self.holding = false;
         for (name, slot) in self.slots.iter_mut().filter(|(_, slot)| !slot.writing) {
             if room == 0 {
                 break;
             }
-            let mut views = names.iter().zip(local.views).filter(|(found, _)| *found == name).map(|(_, view)| view);
+            let views = by_name.get(name).map_or(&[][..], Vec::as_slice);
             let need = match &mut slot.served {
                 _ if now < slot.resume => Need::Until(slot.resume),
-                Some(served) => served.need(&Vec::from_iter(views), local.seen_all, now),
+                Some(served) => served.need(views, local.seen_all, now),
                 None => {
-                    let wanted = views.find(|view| local.registered && view.pod.is_static());
+                    let wanted = views.iter().find(|view| local.registered && view.pod.is_static());
                     wanted.map_or(Need::Nothing, |view| Need::Write(Action::Mirror(view.pod.clone())))
                 }
             };
