@@ -7,6 +7,11 @@ const SOURCE: &str = "src/model/fields.txt";
 
 fn main() -> Result<(), Box<dyn std::error::Error>> {
     println!("cargo::rerun-if-changed={SOURCE}");
+    // Not every linker can read the script, so only `cross/build` asks for it.
+    println!("cargo::rerun-if-env-changed=CORACLE_LAYOUT");
+    if let Ok(script) = std::env::var("CORACLE_LAYOUT") {
+        println!("cargo::rerun-if-changed={script}\ncargo::rustc-link-arg-bins=-Wl,-T,{script}");
+    }
     let text = std::fs::read_to_string(SOURCE)?;
     let lines: Vec<Vec<&str>> = text.lines().map(|line| line.split(' ').collect()).collect();
     let structs: Vec<&str> = lines.iter().filter(|words| words[0] == "struct").map(|words| words[1]).collect();

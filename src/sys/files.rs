@@ -81,11 +81,13 @@ pub fn read(path: &Path, limit: u64) -> Result<Option<Vec<u8>>> {
 
 /// Reads to the end, and fails once there are more than `limit` bytes.
 pub fn read_limited(source: &mut dyn Read, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = Vec::new();
+    // Most files of /proc and of the node's own then take one read, and not six that each double the last.
+    let mut bytes = Vec::with_capacity(2048);
     source.take(limit.saturating_add(1)).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > limit {
         return Err(Error::new(format!("it is larger than the limit of {limit} bytes")));
     }
+    bytes.shrink_to_fit();
     Ok(bytes)
 }
 

@@ -13,8 +13,8 @@ use std::time::Duration;
 
 use async_channel::{Receiver, Sender};
 use serde_json::Value;
-use ureq::Agent;
-use ureq::http::{Method, Request};
+use ureq::http::{Method, Request, Response};
+use ureq::{Agent, AsSendBody, Body};
 
 use super::address::escape;
 use super::kubeconfig::Kubeconfig;
@@ -40,7 +40,14 @@ const BUSY_RETRIES: u32 = 3;
 #[derive(Clone)]
 pub struct Remote {
     shared: Arc<Shared>,
-    pool: &'static Pool,
+    runs_on: Thread,
+}
+
+#[derive(Clone, Copy)]
+enum Thread {
+    Of(&'static Pool),
+    /// Which cannot cancel the request, so that has a limit of its own.
+    Caller { limit: Duration },
 }
 
 struct Shared {
@@ -63,6 +70,7 @@ struct Call {
     url: String,
     body: String,
     resource: &'static Resource,
+    limit: Option<Duration>,
 }
 
 impl Remote {
@@ -91,12 +99,17 @@ impl Remote {
             refusals: async_channel::bounded(1),
             booted_at: Mutex::default(),
         };
-        Self { shared: Arc::new(shared), pool: &REQUESTS }
+        Self { shared: Arc::new(shared), runs_on: Thread::Of(&REQUESTS) }
     }
 
     /// The same client with a thread that no other call can occupy.
     pub fn reserved(&self) -> Self {
-        Self { shared: self.shared.clone(), pool: &RESERVED }
+        Self { shared: self.shared.clone(), runs_on: Thread::Of(&RESERVED) }
+    }
+
+    /// The same client for a thread of the caller's own, which each request blocks for at most `limit`.
+    pub fn blocking(&self, limit: Duration) -> Self {
+        Self { shared: self.shared.clone(), runs_on: Thread::Caller { limit } }
     }
 
     pub fn login(&self) -> Arc<Login> {
@@ -127,7 +140,8 @@ impl Remote {
         for (index, (key, value)) in query.iter().filter(|(_, value)| !value.is_empty()).enumerate() {
             url = format!("{url}{}{key}={}", if index == 0 { '?' } else { '&' }, escape(value));
         }
-        Ok(Call { method, url, body: body.map(Value::to_string).unwrap_or_default(), resource: at.resource })
+        let limit = if let Thread::Caller { limit } = self.runs_on { Some(limit) } else { None };
+        Ok(Call { method, url, body: body.map(Value::to_string).unwrap_or_default(), resource: at.resource, limit })
     }
 
     /// Every answer is carried as a page, so that the binary holds this once.
@@ -139,7 +153,7 @@ impl Remote {
                 let agent = shared.agents().requests.clone();
                 Ok(shared.send(&agent, &call).and_then(|mut body| read(&mut body, call.resource)))
             };
-            match self.pool.run(work).await? {
+            match if let Thread::Of(pool) = self.runs_on { pool.run(work).await } else { work() }? {
                 Err(Failure { code: Failure::TOO_MANY_REQUESTS, retry_after, .. })
                     if retries < BUSY_RETRIES && !retry_after.is_zero() && retry_after <= SHORT_WAIT =>
                 {
@@ -170,11 +184,11 @@ impl Shared {
             request = request.header("authorization", authorization.as_str());
         }
         let sent = if call.body.is_empty() {
-            request.body(()).map(|request| agent.run(request))
+            request.body(()).map(|request| run(agent, request, call.limit))
         } else {
             let patch = call.method == Method::PATCH;
             let kind = if patch { "application/strategic-merge-patch+json" } else { "application/json" };
-            request.header("content-type", kind).body(call.body.as_bytes()).map(|request| agent.run(request))
+            request.header("content-type", kind).body(call.body.as_bytes()).map(|request| run(agent, request, call.limit))
         };
         let explain = |error| http::explain(error).during(self.server.as_str());
         let response = sent.unwrap_or_else(|error| Err(error.into())).map_err(explain)?;
@@ -199,6 +213,10 @@ impl Shared {
     fn agents(&self) -> MutexGuard<'_, Agents> {
         lock(&self.agents)
     }
+}
+
+fn run<B: AsSendBody>(agent: &Agent, request: Request<B>, limit: Option<Duration>) -> Result<Response<Body>, ureq::Error> {
+    agent.run(if limit.is_some() { agent.configure_request(request).timeout_global(limit).build() } else { request })
 }
 
 impl Api for Remote {

@@ -1,6 +1,7 @@
 //! Renews the node's lease, on a thread that nothing else uses, and so finds out when the link has gone dead.
 
 use std::rc::Rc;
+use std::sync::{Arc, Mutex, Weak};
 use std::time::Duration;
 
 use serde_json::{Value, json};
@@ -8,37 +9,58 @@ use serde_json::{Value, json};
 use super::Cluster;
 use crate::api::{Api, Failure, LEASES, Remote, Reply, Retry, jitter};
 use crate::model::Object;
-use crate::sys::clock::{Timestamp, timeout};
+use crate::sys::clock::{Timestamp, Uptime};
+use crate::sys::lock;
+use crate::sys::pool::spawn_thread;
+use crate::sys::tick::next_tick;
 
 const NAMESPACE: &str = "kube-node-lease";
 const DURATION_SECONDS: u32 = 40;
-/// Also how long one renewal may take.
+/// Also how long one request may take.
 const INTERVAL: Duration = Duration::from_secs(10);
+/// An agent whose executor has had no turn for this long lets the lease lapse, so that the cluster moves its pods.
+const HUNG_AFTER: Duration = Duration::from_secs(180);
 
 pub async fn run(cluster: Rc<Cluster>, remote: Remote) {
     cluster.registered().await;
-    let (mut held, mut retry) = (None, Retry::default());
+    let last_turn = Arc::new(Mutex::new(Uptime::now()));
+    let mut is_started = false;
     loop {
-        let renewed =
-            timeout(INTERVAL, renew(&remote, &cluster.name, cluster.owner(), held.take(), remote.now())).await;
-        let renewed = renewed.unwrap_or_else(|| {
-            remote.disconnect();
-            Err(Failure::new(0, "the API server does not answer"))
-        });
-        match renewed {
+        if !is_started {
+            let (remote, name, uid) = (remote.blocking(INTERVAL), cluster.name.clone(), cluster.uid.clone());
+            let last_turn = Arc::downgrade(&last_turn);
+            let started = spawn_thread("lease", Box::new(move || keep_renewing(&remote, &name, &uid, &last_turn)));
+            is_started = started.inspect_err(|error| log::warn!("{error}")).is_ok();
+        }
+        next_tick().await;
+        *lock(&last_turn) = Uptime::now();
+    }
+}
+
+/// Wakes no other thread, which halves the cost of a renewal. Ends once `last_turn` is dropped.
+fn keep_renewing(remote: &Remote, name: &str, uid: &Mutex<String>, last_turn: &Weak<Mutex<Uptime>>) {
+    let (mut held, mut retry) = (None, Retry::default());
+    while let Some(turn) = last_turn.upgrade().map(|turn| *lock(&turn)) {
+        let (began, owner) = (Uptime::now(), super::owner(name, &lock(uid)));
+        let renewed = if began.since(turn) < HUNG_AFTER {
+            smol::future::block_on(renew(remote, name, owner, held.take(), remote.now()))
+        } else {
+            Err(Failure::new(500, "the agent is not responding"))
+        };
+        std::thread::sleep(match renewed {
             Ok(lease) => {
                 held = Some(lease);
                 retry.succeeded("renew the lease");
-                smol::Timer::after(jitter(INTERVAL, 1000, 1040)).await;
+                jitter(INTERVAL, 1000, 1040)
             }
             Err(failure) => {
                 // Perhaps the node's address has changed, which leaves the watches silent.
-                if failure.code == 0 && !retry.is_failing() {
+                if failure.code == 0 && (!retry.is_failing() || Uptime::now().since(began) >= INTERVAL) {
                     remote.disconnect();
                 }
-                smol::Timer::after(retry.failed("renew the lease", &failure).min(INTERVAL)).await;
+                retry.failed("renew the lease", &failure).min(INTERVAL)
             }
-        }
+        });
     }
 }
 
@@ -109,7 +131,8 @@ mod tests {
             "contexts": [{"name": "c", "context": {"cluster": "c"}}],
             "clusters": [{"name": "c", "cluster": cluster}],
         });
-        let remote = Remote::new(Kubeconfig::parse(config.to_string().as_bytes(), "/".as_ref()).unwrap()).reserved();
+        let remote = Remote::new(Kubeconfig::parse(config.to_string().as_bytes(), "/".as_ref()).unwrap());
+        let remote = remote.blocking(INTERVAL);
         let (owner, mut held) = (json!({"apiVersion": "v1", "kind": "Node", "name": "n", "uid": "1"}), None);
         assert_allocates_at_most(175, || {
             held = Some(block_on(renew(&remote, "n", Some(owner.clone()), held.take(), Timestamp::now())).unwrap());

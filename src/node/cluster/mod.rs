@@ -22,6 +22,7 @@ mod subnet;
 
 use std::cell::RefCell;
 use std::rc::Rc;
+use std::sync::{Arc, Mutex};
 
 use async_channel::Sender;
 pub use credentials::Credentials;
@@ -37,6 +38,7 @@ use crate::api::{Api, Remote};
 use crate::config::Source;
 use crate::model::{StringMap, Taint};
 use crate::sys::bell::Bell;
+use crate::sys::lock;
 use crate::sys::task::{Task, spawn};
 
 #[derive(Default)]
@@ -60,7 +62,7 @@ struct Cluster {
     /// The operator's, from before the Node's own replaced them among the facts.
     labels: StringMap,
     /// Empty while there is no Node object.
-    uid: RefCell<String>,
+    uid: Arc<Mutex<String>>,
     /// Closed once the Node's labels and taints are among the facts.
     unregistered: Bell,
     /// Closed once the server has listed the node's pods.
@@ -110,12 +112,18 @@ impl Cluster {
         self.unregistered.rung().await;
     }
 
-    /// An owner reference to the Node, if there is one.
-    fn owner(&self) -> Option<Value> {
-        let uid = self.uid.borrow();
-        (!uid.is_empty())
-            .then(|| json!({"apiVersion": "v1", "kind": "Node", "name": self.name.as_str(), "uid": uid.as_str()}))
+    fn has_node(&self) -> bool {
+        !lock(&self.uid).is_empty()
     }
+
+    fn owner(&self) -> Option<Value> {
+        owner(&self.name, &lock(&self.uid))
+    }
+}
+
+/// An owner reference to the Node, if there is one.
+fn owner(name: &str, uid: &str) -> Option<Value> {
+    (!uid.is_empty()).then(|| json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid}))
 }
 
 /// Returns at once, without touching the network.
@@ -128,7 +136,7 @@ pub fn start(node: Rc<Node>, credentials: Credentials, source: Source, mut setti
     let member = async move {
         credentials.obtain().await;
         let _serving = settings.serving.take().map(|own| spawn(serving::run(cluster.clone(), remote.clone(), own)));
-        let _lease = spawn(lease::run(cluster.clone(), remote.reserved()));
+        let _lease = spawn(lease::run(cluster.clone(), remote.clone()));
         let _routes = spawn(other_nodes::run(cluster.clone(), settings.routed_nodes.take()));
         let _tasks = cluster.serve(source, settings, reports);
         credentials.maintain().await;

@@ -92,7 +92,7 @@ async fn stand_in(cluster: &Cluster, kept: &Kept, source: &Source) {
 /// The pods are added, not set: only the server's own list lets the node clear anything away.
 async fn restore(cluster: &Cluster, kept: &Kept, source: &Source) {
     let node = &cluster.node;
-    if let Some(value) = kept.get(Need::Node).await.filter(|_| cluster.uid.borrow().is_empty()) {
+    if let Some(value) = kept.get(Need::Node).await.filter(|_| !cluster.has_node()) {
         node.update_facts(|facts| recall_facts(facts, &value));
     }
     let mut pods = Vec::new();

@@ -15,7 +15,7 @@ use crate::sys::task::{Task, spawn};
 pub async fn run(cluster: Rc<Cluster>) {
     let (changes, mut under_way) = (cluster.node.changes(), Vec::<Task>::new());
     loop {
-        let registered = !cluster.uid.borrow().is_empty();
+        let registered = cluster.has_node();
         let (writes, next) = {
             let local = Local { views: &cluster.node.pods(), seen_all: cluster.node.seen_all(), registered };
             cluster.ledger.borrow_mut().review(&local, Uptime::now())

@@ -16,6 +16,7 @@ use crate::model::{FromJson, Object, StringMap, ToJson};
 use crate::node::machine;
 use crate::node::network::Wiring;
 use crate::sys::clock::{Timestamp, Uptime};
+use crate::sys::lock;
 use crate::sys::task::spawn;
 use crate::sys::tick::next_tick;
 
@@ -59,7 +60,12 @@ pub async fn run(cluster: Rc<Cluster>, settings: Settings, subnet: Sender<Report
                 retry.succeeded("update the Node");
                 let from_server = async { own.served = latest.recv().await.ok().flatten() };
                 let from_node = async { while Rc::ptr_eq(&facts, &node.facts()) && changes.recv().await.is_ok() {} };
-                from_server.or(from_node).or(async { _ = next_tick().await }).await;
+                let heartbeat = async {
+                    while Uptime::now() < own.last_write + HEARTBEAT {
+                        next_tick().await;
+                    }
+                };
+                from_server.or(from_node).or(heartbeat).await;
             }
         }
     }
@@ -75,7 +81,7 @@ async fn follow(cluster: Rc<Cluster>, news: Sender<Option<Object>>, subnet: Send
             Update::Put(node) => Some(node),
             Update::Deleted(_) => None,
         };
-        cluster.uid.replace(served.as_ref().map(|node| node.metadata.uid.clone()).unwrap_or_default());
+        *lock(&cluster.uid) = served.as_ref().map(|node| node.metadata.uid.clone()).unwrap_or_default();
         cluster.ledger_changed.ring();
         if let Some(served) = &served {
             let value = served.to_value();

@@ -5,9 +5,11 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, OpenOptions, Permissions};
+use std::hash::{BuildHasher, RandomState};
 use std::io::Write;
 use std::os::unix::fs::{PermissionsExt, chown, symlink};
 use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
 
 use super::ownership;
 use crate::sys::clock::Timestamp;
@@ -17,7 +19,7 @@ use crate::sys::{Context, Error, Result, files, tree};
 const DATA: &str = "..data";
 const NEXT_DATA: &str = "..data_tmp";
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct File {
     pub bytes: Vec<u8>,
     pub mode: u32,
@@ -37,6 +39,12 @@ impl Payload {
         }
         self.0.insert(parts.join("/"), file);
         Ok(())
+    }
+
+    /// Keyed at random, so that nobody can write two payloads that are taken for one. Good for this process only.
+    pub fn fingerprint(&self) -> u64 {
+        static KEY: OnceLock<RandomState> = OnceLock::new();
+        KEY.get_or_init(RandomState::new).hash_one(&self.0)
     }
 }
 

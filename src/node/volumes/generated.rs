@@ -61,8 +61,8 @@ pub fn left_over(ctx: &PodContext, volume: &Volume) -> Option<Ready> {
     written.then(|| Ready { path, read_only: true, live: true, due: poll(ctx), ..Ready::default() })
 }
 
-/// The files are in RAM, so writing them does not hold up the executor.
-pub async fn write(ctx: &PodContext, volume: &Volume) -> Result<Ready> {
+/// The files are in RAM, so writing them does not hold up the executor. `published` is from the last write.
+pub async fn write(ctx: &PodContext, volume: &Volume, published: Option<u64>) -> Result<Ready> {
     let (parts, default_mode) = parts(volume);
     // The files of this boot are at least as new as anything kept from the last.
     let fresh = left_over(ctx, volume).map(|_| PodContext { objects: ctx.objects.only_fresh(), ..ctx.clone() });
@@ -125,9 +125,12 @@ pub async fn write(ctx: &PodContext, volume: &Volume) -> Result<Ready> {
     }
     // The kubelet's other generated volumes are the tops of their own tmpfs, which are sticky.
     let (path, sticky) = (path(ctx, volume), !matches!(volume.source, VolumeSource::ConfigMap(_)));
-    empty_dir::make_open_dir(&path, if sticky { 0o1777 } else { 0o777 }, group)?;
-    atomic::publish(&path, &payload, group)?;
-    Ok(Ready { path, read_only: true, live, due: due.into_iter().min(), ..Ready::default() })
+    let fingerprint = Some(payload.fingerprint());
+    if published != fingerprint {
+        empty_dir::make_open_dir(&path, if sticky { 0o1777 } else { 0o777 }, group)?;
+        atomic::publish(&path, &payload, group)?;
+    }
+    Ok(Ready { path, fingerprint, read_only: true, live, due: due.into_iter().min(), ..Ready::default() })
 }
 
 fn missing_key(source: Source, key: &str) -> Error {

@@ -45,6 +45,8 @@ struct Ready {
     /// Whether a refresh could change it.
     live: bool,
     due: Option<Uptime>,
+    /// Of the generated files, which spares most refreshes a look at them.
+    fingerprint: Option<u64>,
 }
 
 impl Volumes {
@@ -65,7 +67,9 @@ impl Volumes {
     pub async fn refresh(&mut self, ctx: &PodContext) -> Result<()> {
         let wanted: Vec<&Volume> =
             mounted(ctx).filter(|volume| self.find(&volume.name).is_none_or(|ready| ready.live)).collect();
-        let work: Vec<_> = wanted.iter().map(|volume| Box::pin(make(ctx, volume)) as Boxed<Result<Ready>>).collect();
+        let published = |volume: &Volume| self.find(&volume.name).and_then(|ready| ready.fingerprint);
+        let work: Vec<Boxed<Result<Ready>>> =
+            wanted.iter().map(|volume| Box::pin(make(ctx, volume, published(volume))) as _).collect();
         let mut faults = Vec::new();
         for (volume, made) in wanted.iter().zip(join_all(work).await) {
             let ready = made.map(Some).unwrap_or_else(|error| {
@@ -107,7 +111,7 @@ fn mounted(ctx: &PodContext) -> impl Iterator<Item = &Volume> {
     ctx.pod.spec.volumes.iter().filter(|volume| super::support::is_mounted(&ctx.pod, &volume.name))
 }
 
-async fn make(ctx: &PodContext, volume: &Volume) -> Result<Ready> {
+async fn make(ctx: &PodContext, volume: &Volume, published: Option<u64>) -> Result<Ready> {
     let name = &volume.name;
     if name.is_empty() || name.contains(['/', '.']) {
         return Err(Error::new("its name is not a DNS label"));
@@ -117,7 +121,7 @@ async fn make(ctx: &PodContext, volume: &Volume) -> Result<Ready> {
         VolumeSource::HostPath(source) => host::path(source).await,
         VolumeSource::PersistentVolumeClaim(source) => host::claim(ctx, name, source).await,
         VolumeSource::Other(kind) => Err(Error::new(format!("coracle does not implement {kind} volumes"))),
-        _ => generated::write(ctx, volume).await,
+        _ => generated::write(ctx, volume, published).await,
     }
 }
 
