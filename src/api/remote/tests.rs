@@ -24,7 +24,7 @@ fn scripted(answers: Vec<Answer>) -> (Server, Remote) {
     });
     let mut remote = Remote::new(Kubeconfig::parse(config.to_string().as_bytes(), "/".as_ref()).unwrap());
     // A shared pool's threads would be in another test's network namespace.
-    remote.pool = Box::leak(Box::new(Pool::new("test", 1)));
+    remote.runs_on = Thread::Of(Box::leak(Box::new(Pool::new("test", 1))));
     (server, remote)
 }
 
