@@ -42,7 +42,7 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
     for pod in agent.list("/pods")? {
         let pod = Pod::from_value(&pod)?;
         if let Some(why) = pod.metadata.annotations.get(rollback::IN_FORCE).filter(|_| pod.is_static()) {
-            note(&printable(&format!("Pod {} is rolled back. {why}.", pod.metadata.name)).to_string());
+            note(&printable(&format!("Pod {} is rolled back. {why}.", pod.metadata.name)));
         }
         sorted.insert(row(&pod, now));
     }
