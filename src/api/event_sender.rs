@@ -15,7 +15,8 @@ const PAUSE: Duration = Duration::from_millis(20);
 /// One object gets this many events of a type at once, and then one each interval.
 const BURST: u32 = 25;
 const INTERVAL: Duration = Duration::from_secs(300);
-const MAX_BUDGETS: usize = 1024;
+/// Both types for each pod of a full node. A budget outlasts its pod by many minutes, so churn fills any number.
+const MAX_BUDGETS: usize = 256;
 
 impl Recorder {
     /// Never ends. Before each call it awaits `give_way`, which is told when the event was recorded.
@@ -77,8 +78,9 @@ struct Budgets(BTreeMap<String, Uptime>);
 impl Budgets {
     fn spend(&mut self, key: String, now: Uptime) -> bool {
         self.0.retain(|_, whole| *whole > now);
-        if self.0.len() > MAX_BUDGETS {
-            self.0.pop_first();
+        if self.0.len() >= MAX_BUDGETS && !self.0.contains_key(&key) {
+            let least_spent = self.0.values().min().copied();
+            self.0.retain(|_, whole| Some(*whole) != least_spent);
         }
         let whole = self.0.entry(key).or_insert(now);
         let allowed = *whole + INTERVAL <= now + INTERVAL * BURST;
@@ -100,5 +102,14 @@ mod tests {
         assert_eq!([allowed("a", Uptime(0)), allowed("a", Uptime(1)), allowed("b", Uptime(1))], [25, 0, 25]);
         assert_eq!(allowed("a", Uptime(0) + INTERVAL * 2), 2);
         assert_eq!(allowed("a", Uptime(0) + INTERVAL * 999), 25);
+    }
+
+    #[test]
+    fn churn_neither_grows_the_budgets_nor_frees_a_noisy_object() {
+        let mut budgets = Budgets::default();
+        while budgets.spend("a".into(), Uptime(0)) {}
+        assert!((1..2000).all(|number| budgets.spend(format!("pod {number}"), Uptime(number))));
+        assert_eq!(budgets.0.len(), MAX_BUDGETS);
+        assert!(!budgets.spend("a".into(), Uptime(2000)));
     }
 }
