@@ -15,6 +15,7 @@ export LAB=ci-$$ PATH=$PATH:/usr/sbin:/sbin PYTHONDONTWRITEBYTECODE=1 CARGO_INCR
 
 stage_format() {
     cargo fmt --check
+    rustfmt --check --edition 2024 fuzz/src/main.rs
 }
 
 stage_scripts() {
@@ -127,6 +128,17 @@ stage_soak() {
     need_binaries x86_64
     tests/lab/lab install
     tests/peer/soak dist/coracle-x86_64
+}
+
+stage_fuzz() {
+    need_debs g++
+    fuzz/run 60
+}
+
+stage_bad-input() {
+    need_binaries x86_64
+    CAPPED_BINARY=$PWD/dist/coracle-x86_64 \
+        cargo test --locked --test node -- --include-ignored --nocapture --test-threads 1 oversized:: bombs::
 }
 
 stage_kubelet() {

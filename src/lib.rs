@@ -10,6 +10,10 @@ mod api;
 mod cli;
 mod config;
 mod control;
+#[cfg(fuzzing)]
+pub mod fuzz;
+#[cfg(all(test, not(fuzzing)))]
+mod fuzz;
 mod image;
 mod manifest;
 mod mesos;
@@ -21,4 +25,6 @@ mod store;
 #[allow(unsafe_code)]
 mod sys;
 
+// A fuzzer needs only the parsers, and builds in a fraction of the time without the rest.
+#[cfg(not(fuzzing))]
 pub use cli::main;

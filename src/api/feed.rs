@@ -7,7 +7,8 @@ use super::{Address, Api, Change, Failure, Reply, Retry, Selector, Watch};
 use crate::model::Object;
 use crate::sys::clock::Uptime;
 
-const MAX_LIST_BYTES: usize = 64 << 20;
+/// In memory, by `Object::weight`.
+pub(super) const MAX_LIST_BYTES: usize = 40 << 20;
 const MAX_PAGES: usize = 10_000;
 /// A watch that ends sooner has failed, whatever it delivered.
 const SOUND_WATCH: Duration = Duration::from_secs(1);
@@ -33,13 +34,14 @@ pub async fn list_all(api: &dyn Api, at: &Address, selector: &Selector) -> Reply
 async fn list(api: &dyn Api, at: &Address, selector: &Selector, max_bytes: usize) -> Reply<(Vec<Object>, String)> {
     let (mut objects, mut next, mut bytes) = (Vec::new(), String::new(), 0);
     for _ in 0..MAX_PAGES {
-        let mut page = api.list(at, selector, &next).await?;
-        bytes += page.items.iter().map(|object| object.json().len()).sum::<usize>();
+        let mut page = api.list_within(at, selector, &next, max_bytes - bytes).await?;
+        bytes += page.items.iter().map(Object::weight).sum::<usize>();
         objects.append(&mut page.items);
-        if bytes > max_bytes {
-            break;
-        } else if page.next.is_empty() {
+        // The store gives all that it has in one page, and has limits of its own.
+        if page.next.is_empty() {
             return Ok((objects, page.version));
+        } else if bytes > max_bytes {
+            break;
         }
         next = page.next;
     }

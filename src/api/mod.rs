@@ -7,6 +7,8 @@ mod event_sender;
 pub mod events;
 mod failure;
 mod feed;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod kubeconfig;
 pub mod login;
 mod namespace;
@@ -34,6 +36,17 @@ pub trait Api {
 
     /// One page. `next` is empty for the first, and then the previous page's.
     fn list<'a>(&'a self, at: &'a Address, selector: &'a Selector, next: &'a str) -> Boxed<'a, Reply<Page>>;
+
+    /// As `list`. It may give up once the page's objects take more than `max_bytes` of memory.
+    fn list_within<'a>(
+        &'a self,
+        at: &'a Address,
+        selector: &'a Selector,
+        next: &'a str,
+        _max_bytes: usize,
+    ) -> Boxed<'a, Reply<Page>> {
+        self.list(at, selector, next)
+    }
 
     /// The changes after `version`. Dropping the watch ends it.
     fn watch(&self, at: &Address, selector: &Selector, version: &str) -> Reply<Watch>;

@@ -9,6 +9,7 @@ use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use serde_json::{Value, json};
 
 use super::kubeconfig::{Cluster, text};
+use crate::model::parse_json;
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::{Context, Error, Result};
 
@@ -82,7 +83,7 @@ impl Plugin {
             let _ = (child.kill(), child.wait());
         })?;
         // The parser's own message could quote a credential.
-        let answer: Value = serde_json::from_slice(&output).map_err(|_| Error::new("its output is not JSON"))?;
+        let answer = parse_json(&output).map_err(|_| Error::new("its output is not JSON"))?;
         if answer["kind"] != "ExecCredential" || answer["apiVersion"] != self.api_version {
             return Err(Error::new(format!("its output is not an ExecCredential of {}", self.api_version)));
         }

@@ -120,11 +120,12 @@ impl Findings {
     }
 
     fn object(&mut self, mut document: Document) {
-        defaults::apply(&mut document.value);
-        let kind = document.value["kind"].as_str().unwrap_or("");
-        let name = document.value["metadata"]["name"].as_str().unwrap_or("(no name)");
+        let mut stored = document.value.take();
+        defaults::apply(&mut stored);
+        let kind = stored["kind"].as_str().unwrap_or("");
+        let name = stored["metadata"]["name"].as_str().unwrap_or("(no name)");
         let subject = format!("{kind:.100} {name:.253}");
-        let mut stored = document.value.clone();
+        let is_applied = store::Kind::named(stored["apiVersion"].as_str().unwrap_or(""), kind).is_some();
         // The API server gives a new object a uid of its own.
         let uid = stored.get_mut("metadata").and_then(Value::as_object_mut).and_then(|meta| meta.remove("uid"));
         let mut errors = validate::object(&stored);
@@ -142,7 +143,7 @@ impl Findings {
         let mut warn = |field: &str, text: &str| {
             self.warn(&document.problem_at(field, format!("warning: {subject}: {text}")).to_string());
         };
-        if store::Kind::named(document.value["apiVersion"].as_str().unwrap_or(""), kind).is_some() {
+        if is_applied {
             review(&mut stored, &mut warn);
         } else if Struct::of(&stored).is_some() {
             warn("kind", "coracle does not apply this kind. Only its field names and types were checked.");

@@ -2,6 +2,8 @@
 
 pub mod apply;
 pub mod folder;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod last_good;
 mod merge;
 pub mod replaced;

@@ -25,6 +25,8 @@ mod workload;
 use std::rc::Rc;
 
 pub use cache::{Cache, Caches, key};
+#[cfg(any(test, fuzzing))]
+pub use cronjob::fuzz;
 pub use queue::Queue;
 pub use workload::{editor, ranked};
 

@@ -110,6 +110,10 @@ impl Inner {
             let below = roots.get(..index).unwrap_or_default();
             let layer = Layer { chain_id, diff_id, blob: plan.layers.get(index), below };
             self.ensure_layer(&layer, source, job).map_err(|error| {
+                // With no layer and no download to keep for the next attempt, the lease would only be litter.
+                if index == 0 && !lease.dir.with_file_name(chain_id.hex()).exists() {
+                    discard(&lease.dir);
+                }
                 let digest = layer.blob.map_or(diff_id, |blob| &blob.digest);
                 error.during(format!("layer {} of {} ({})", index + 1, layers.len(), digest.short()))
             })?;

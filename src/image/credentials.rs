@@ -7,6 +7,7 @@ use serde_json::Value;
 
 use super::oci::text;
 use super::reference::{DOCKER_HUB, excerpt};
+use crate::model::parse_json;
 use crate::sys::{Error, Result, sha256_hex};
 
 pub const MAX_CONFIG: u64 = 1 << 20;
@@ -98,7 +99,7 @@ pub fn parse_config(bytes: &[u8]) -> Result<Value> {
     if bytes.len() as u64 > MAX_CONFIG {
         return Err(Error::new("it is larger than the limit of 1 MiB"));
     }
-    let config = serde_json::from_slice(bytes).ok().filter(Value::is_object);
+    let config = parse_json(bytes).ok().filter(Value::is_object);
     config.ok_or_else(|| Error::new("it is not a Docker configuration in JSON"))
 }
 

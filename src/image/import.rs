@@ -19,6 +19,8 @@ use super::{Inner, PullError, Reference, platform};
 use crate::sys::{Context, Error, Result, files};
 
 const MAX_MEMBERS: usize = 20_000;
+/// Of all members' names and link targets, which wait in memory.
+const MAX_NAME_BYTES: usize = 4 << 20;
 const MAX_LINKS: usize = 8;
 
 #[derive(Clone, Copy)]
@@ -113,11 +115,15 @@ fn key(name: &Path) -> String {
 impl<'a> Archive<'a> {
     fn index(mut file: File, job: &'a Job) -> Result<Self> {
         let (mut members, mut links, length) = (BTreeMap::new(), Vec::new(), file.metadata()?.len());
-        let mut count = 0;
+        let (mut count, mut name_bytes) = (0, 0);
         while let Some(entry) = tar::next(&mut file)? {
             count += 1;
             if count > MAX_MEMBERS {
                 return Err(not_an_image().during(format!("it has more than the limit of {MAX_MEMBERS} members")));
+            }
+            name_bytes += entry.path.as_os_str().len() + entry.link.as_os_str().len();
+            if name_bytes > MAX_NAME_BYTES {
+                return Err(not_an_image().during("the names of its members are larger than the limit of 4 MiB"));
             }
             let offset = file.stream_position()?;
             let end = offset.checked_add(entry.size).filter(|end| *end <= length).ok_or_else(tar::cut_short)?;

@@ -3,6 +3,8 @@
 mod assemble;
 mod collect;
 mod credentials;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod holds;
 mod host;
 mod import;

@@ -10,6 +10,9 @@ use crate::model::fields::{Kind, Shape, Struct, Type};
 use crate::model::{Quantity, decode_base64};
 use crate::sys::clock::Timestamp;
 
+/// In one object, as in the store. With its defaults and the copies that judging it makes, each takes about 3 KiB.
+const MAX_MAPS: usize = 15_000;
+
 /// The objects with nothing wrong, and the faults found.
 pub fn objects(documents: Vec<Node>) -> (Vec<Node>, Vec<Fault>) {
     let mut checker = Checker::default();
@@ -64,6 +67,10 @@ impl Checker {
         }
         let before = self.faults.len();
         if let Some(fields) = Struct::of(value) {
+            if maps(value) > MAX_MAPS {
+                let message = format!("the object holds more than the limit of {MAX_MAPS} maps. Make it smaller.");
+                return self.fault(lines.line, message);
+            }
             self.one(Type::Struct(fields), value, lines);
         } else if let Some((field, message)) = suggest::unserved_kind(api_version, kind) {
             self.fault(lines.find(field), message);
@@ -173,6 +180,15 @@ impl Checker {
         let is_private = matches!(self.path.as_str(), "data" | "stringData") && value.is_string();
         let found = if is_private { "text".into() } else { describe(value) };
         self.fault(lines.line, format!("expected {expected}, found {found}{remedy}"));
+    }
+}
+
+/// A null in a list is read as one.
+fn maps(value: &Value) -> usize {
+    match value {
+        Value::Array(items) => items.iter().map(|item| maps(item) + usize::from(item.is_null())).sum(),
+        Value::Object(fields) => 1 + fields.values().map(maps).sum::<usize>(),
+        _ => 0,
     }
 }
 

@@ -146,9 +146,12 @@ fn size_depth_and_expansion_are_limited() {
         (format!("a:\n- [{}", "a,".repeat(60_000)), "f:2: the brackets or braces after this hold more than"),
         (format!("%A{}\n---", " a".repeat(600)), "the directive is longer"),
         ("- {}\n".repeat(40_000), "over the limit of 250000 values"),
+        ("-\n".repeat(40_000), "over the limit of 250000 values"),
         (format!("{}1{}", "{\"a\":".repeat(50_000), "}".repeat(50_000)), "nested deeper"),
         (format!("- &a0 x\n{nesting}"), "nested deeper"),
         (format!("- &a0 x\n{doubling}"), "with aliases expanded"),
+        (format!("- &a0 {{a: b}}\n{}", doubling.replace('[', "{<<: [").replace(']', "]}")), "with aliases expanded"),
+        (format!("- &a {{{}}}\n{}", "k: v, ".repeat(1000), "- *a\n".repeat(1000)), "with aliases expanded"),
         (format!("- &a {}\n{}", "x".repeat(20_000), "- *a\n".repeat(600)), "with aliases expanded"),
     ] {
         let found = problems(&text);

@@ -4,13 +4,10 @@ use serde_json::Value;
 
 use super::MAX_BYTES;
 use super::strict::quote;
+use crate::model::{MAP_WEIGHT, MAX_VALUES};
 
 /// Below serde_json's 128, so that whatever is read here can be stored as text and read again.
 pub const MAX_DEPTH: usize = 100;
-/// Keys and values in a file, counting each copy that an anchor or alias makes. Each takes about 100 bytes.
-const MAX_VALUES: usize = 250_000;
-/// A map takes as much memory as this many other values.
-const MAP_WEIGHT: usize = 7;
 pub const MAX_FAULTS: usize = 50;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -45,9 +42,9 @@ impl Lines {
         });
         let item = || {
             let (index, rest) = path.split_once(']')?;
-            Some((self.children.get(index.parse::<usize>().ok()?)?, rest))
+            Some((self.children.get(index.parse::<usize>().ok()?).filter(|child| child.key.is_empty())?, rest))
         };
-        entry.min_by_key(|(_, rest)| rest.len()).or_else(item).map_or(self.line, |(child, rest)| child.find(rest))
+        item().or_else(|| entry.min_by_key(|(_, rest)| rest.len())).map_or(self.line, |(child, rest)| child.find(rest))
     }
 }
 
@@ -87,8 +84,11 @@ pub struct Builder {
     open: Vec<Open>,
     /// Those of this document, in order of the parser's number for them.
     anchors: Vec<(usize, Node)>,
+    /// Counting each copy that an anchor or alias makes.
     values: usize,
     bytes: u64,
+    /// What those copies hold of `Lines`, which also has each key that a later one replaced.
+    copied_lines: (usize, u64),
 }
 
 impl Builder {
@@ -108,7 +108,7 @@ impl Builder {
     }
 
     pub fn scalar(&mut self, value: Value, line: u32, anchor: usize) -> Result<(), Fault> {
-        self.charge(&value, self.open.len(), line)?;
+        self.charge_here(&value, line)?;
         self.add(Node { value, lines: Lines { line, ..Lines::default() } }, anchor)
     }
 
@@ -127,14 +127,39 @@ impl Builder {
         let Ok(at) = self.anchors.binary_search_by_key(&anchor, |(number, _)| *number) else {
             return Err(Fault::new(line, "an alias must follow the whole of its anchor's value, in the same document"));
         };
-        let mut node = self.anchors[at].1.clone();
-        self.charge(&node.value, self.open.len(), line)?;
-        node.lines.line = line;
+        // Charged first, so that a copy which is over the limit is never made.
+        let anchors = std::mem::take(&mut self.anchors);
+        self.count_lines(&anchors[at].1.lines);
+        self.charge_here(&anchors[at].1.value, line)?;
+        let mut node = anchors[at].1.clone();
+        (self.anchors, node.lines.line) = (anchors, line);
         self.add(node, 0)
+    }
+
+    pub fn values(&self) -> usize {
+        self.values
     }
 
     pub fn finish(self) -> Tree {
         self.tree
+    }
+
+    fn count_lines(&mut self, lines: &Lines) {
+        self.copied_lines.0 += 1;
+        self.copied_lines.1 += lines.key.len() as u64;
+        lines.children.iter().for_each(|child| self.count_lines(child));
+    }
+
+    fn charge_here(&mut self, value: &Value, line: u32) -> Result<(), Fault> {
+        if self.open.last().is_some_and(|open| open.node.value.is_array()) {
+            return self.charge_item(value, self.open.len(), line);
+        }
+        self.charge(value, self.open.len(), line)
+    }
+
+    fn charge_item(&mut self, item: &Value, depth: usize, line: u32) -> Result<(), Fault> {
+        self.values += if item.is_null() { MAP_WEIGHT - 1 } else { 0 };
+        self.charge(item, depth, line)
     }
 
     fn charge(&mut self, value: &Value, depth: usize, line: u32) -> Result<(), Fault> {
@@ -143,7 +168,7 @@ impl Builder {
         if depth > MAX_DEPTH {
             return Err(Fault::new(line, format!("values are nested deeper than the limit of {MAX_DEPTH}")));
         }
-        if self.values > MAX_VALUES || self.bytes > MAX_BYTES {
+        if self.values.max(self.copied_lines.0) > MAX_VALUES || self.bytes.max(self.copied_lines.1) > MAX_BYTES {
             let limit = format!("{MAX_VALUES} values or {MAX_BYTES} bytes");
             return Err(Fault::new(
                 line,
@@ -151,7 +176,7 @@ impl Builder {
             ));
         }
         match value {
-            Value::Array(items) => items.iter().try_for_each(|item| self.charge(item, depth + 1, line)),
+            Value::Array(items) => items.iter().try_for_each(|item| self.charge_item(item, depth + 1, line)),
             Value::Object(map) => map.iter().try_for_each(|(key, item)| {
                 self.values += 1;
                 self.bytes += key.len() as u64;
@@ -163,6 +188,7 @@ impl Builder {
 
     fn add(&mut self, node: Node, anchor: usize) -> Result<(), Fault> {
         if anchor != 0 {
+            self.count_lines(&node.lines);
             self.charge(&node.value, 0, node.lines.line)?;
             let at = self.anchors.partition_point(|(number, _)| *number < anchor);
             self.anchors.insert(at, (anchor, node.clone()));

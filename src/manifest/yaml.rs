@@ -11,6 +11,7 @@ use super::{MAX_BYTES, scalar};
 
 /// How much text may be read again for the sake of mending.
 const MAX_REREAD_BYTES: usize = 16 << 20;
+const MAX_REREAD_VALUES: usize = 300_000;
 /// The scanner keeps each word of a directive, and copies a `%TAG` for each use.
 const MAX_DIRECTIVE_BYTES: usize = 1024;
 const PADDING: &str = "                                ";
@@ -22,13 +23,15 @@ pub fn parse(mut text: String) -> Result<Tree, Fault> {
             format!("the directive is longer than the limit of {MAX_DIRECTIVE_BYTES} bytes"),
         ));
     }
-    let mut reread = 0;
+    let (mut reread, mut rebuilt) = (0, 0);
     loop {
         let mut builder = Builder::default();
         let Some(error) = build(&text, &mut builder)? else { return Ok(builder.finish()) };
+        rebuilt += builder.values();
         drop(builder);
         reread += text.len();
-        let mended = if reread <= MAX_REREAD_BYTES { mend(&text, &error) } else { None };
+        let mended =
+            if reread <= MAX_REREAD_BYTES && rebuilt <= MAX_REREAD_VALUES { mend(&text, &error) } else { None };
         text = mended.ok_or_else(|| explain(&text, &error))?;
     }
 }

@@ -8,7 +8,7 @@ use serde_json::Value;
 use super::BINDING_HOST;
 use super::resources::Size;
 use crate::manifest::{self, MAX_BYTES};
-use crate::model::{Pod, items};
+use crate::model::{MAX_VALUES, Pod, count_values, items, parse_json};
 use crate::sys::{Context, Error, Result, files, mount, printable};
 
 pub const FILE_NAME: &str = "k8s.mesosphere.io/staticPodFilename";
@@ -21,8 +21,9 @@ pub fn pack(pods: Vec<Value>) -> Result<Vec<u8>> {
         return Ok(Vec::new());
     }
     let list = pod_list(pods).to_string();
-    if list.len() as u64 > MAX_BYTES {
-        return Err(Error::new(format!("the static pods are larger than the limit of {MAX_BYTES} bytes")));
+    if list.len() as u64 > MAX_BYTES || count_values(list.as_bytes()) > MAX_VALUES {
+        let limit = format!("the limit of {MAX_BYTES} bytes or {MAX_VALUES} values");
+        return Err(Error::new(format!("the static pods are larger than {limit}")));
     }
     let mut gzip = flate2::write::GzEncoder::new(Vec::new(), flate2::Compression::default());
     gzip.write_all(list.as_bytes())?;
@@ -51,8 +52,7 @@ pub fn unpack(data: &[u8], host: &str) -> Result<Unpacked> {
         return Ok(unpacked);
     }
     let gzip: &mut dyn Read = &mut flate2::bufread::GzDecoder::new(data);
-    let list: Value = serde_json::from_slice(&files::read_limited(gzip, MAX_BYTES)?)
-        .map_err(|error| Error::new(format!("it is not JSON: {error}")))?;
+    let list = parse_json(&files::read_limited(gzip, MAX_BYTES)?).context(|| "it is not JSON that can be read")?;
     for (index, item) in items(&list["items"]).iter().enumerate() {
         let pod = Pod::from_value(item).ok().filter(|pod| is_plain_name(pod.metadata.annotation(FILE_NAME)));
         let Some(pod) = pod else {

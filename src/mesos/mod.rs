@@ -9,6 +9,8 @@ pub mod wire;
 
 mod archive;
 pub mod executor;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod host;
 mod registry;
 mod request;

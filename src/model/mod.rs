@@ -9,6 +9,8 @@ mod container;
 pub mod cron;
 pub mod defaults;
 pub mod fields;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 pub mod gaps;
 pub mod gates;
 mod json;
@@ -29,7 +31,7 @@ pub mod validate;
 mod volume;
 
 pub use container::*;
-pub use json::{items, text};
+pub use json::*;
 pub use label_selector::LabelSelector;
 pub use normal::normalise;
 pub use object::*;

@@ -75,6 +75,13 @@ impl Object {
     pub fn to_value(&self) -> Value {
         self.json.to_value()
     }
+
+    /// About how many bytes it takes in memory, where the metadata is held twice.
+    pub fn weight(&self) -> usize {
+        let ObjectMeta { labels, annotations, owner_references, finalizers, .. } = &self.metadata;
+        let entries: usize = labels.iter().chain(annotations).map(|(key, value)| 150 + key.len() + value.len()).sum();
+        1000 + self.json().len() + entries + 250 * (owner_references.len() + finalizers.len())
+    }
 }
 
 /// Where an object of this kind holds a pod's spec.

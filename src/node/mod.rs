@@ -32,5 +32,7 @@ pub use context::PodContext;
 pub use facts::{Amounts, Facts, PodSettings};
 pub use handle::{Node, Parts};
 pub use home::{Home, Services};
+#[cfg(any(test, fuzzing))]
+pub use prepare::fuzz;
 pub use supervisor::Supervisor;
 pub use view::{ContainerView, PodRuntime, PodView};

@@ -3,6 +3,8 @@
 mod cgroups;
 mod client;
 mod devices;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod keeper;
 mod launch;
 pub mod logs;

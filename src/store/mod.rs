@@ -4,6 +4,8 @@
 
 mod commit;
 mod disk;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod history;
 mod kinds;
 mod local;

@@ -11,6 +11,8 @@ pub mod damage;
 pub mod dirs;
 mod error;
 pub mod files;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod hash;
 pub mod heap;
 pub mod inotify;

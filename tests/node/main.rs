@@ -5,6 +5,7 @@
 
 mod harness;
 
+mod bombs;
 mod commands;
 mod damage;
 mod devices;
@@ -17,6 +18,7 @@ mod kills;
 mod lifecycle;
 mod network;
 mod once;
+mod oversized;
 mod pressure;
 mod runtime;
 mod runtime_cgroups;

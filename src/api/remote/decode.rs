@@ -6,9 +6,9 @@ use std::time::Duration;
 use serde_json::Value;
 
 use crate::api::{Change, Failure, Page, Reply, Resource};
-use crate::model::Object;
+use crate::model::{MAX_VALUES, Object, count_values, parse_json, text};
 use crate::net::http;
-use crate::sys::Error;
+use crate::sys::printable;
 
 /// The API server accepts 3 MiB, to which escapes and `managedFields` add.
 const MAX_OBJECT_BYTES: usize = 8 << 20;
@@ -27,9 +27,10 @@ pub fn whole(body: &mut dyn Read) -> Reply<Vec<u8>> {
     within_limit(&bytes).map(|()| bytes)
 }
 
-/// Cuts each item out of the list as it arrives. What is left, with `null` for each item, must be a whole list.
-pub fn page(body: &mut dyn BufRead, resource: &Resource) -> Reply<Page> {
+/// Cuts each item out of the list as it arrives. What is left, with `0` for each item, must be a whole list.
+pub fn page(body: &mut dyn BufRead, resource: &Resource, max_bytes: usize) -> Reply<Page> {
     let (mut items, mut rest, mut item, mut total) = (Vec::new(), Vec::new(), Vec::new(), 0);
+    let (mut count, mut weight) = (0, 0);
     let (mut depth, mut quoted, mut escaped, mut in_items) = (0usize, false, false, false);
     loop {
         let chunk = body.fill_buf().map_err(broken)?;
@@ -55,8 +56,16 @@ pub fn page(body: &mut dyn BufRead, resource: &Resource) -> Reply<Page> {
             }
             depth = depth.saturating_sub(closes.into());
             if depth == 2 && !item.is_empty() {
-                items.push(slim(parse(&item)?, resource)?);
-                rest.extend(b"null");
+                match parse_or_outline(&item, 2)? {
+                    (value, true) => {
+                        let object = slim(value, resource)?;
+                        weight += object.weight();
+                        items.push(object);
+                    }
+                    (outline, false) => leave_out(&outline, resource),
+                }
+                count += 1;
+                rest.push(b'0');
                 item.clear();
             }
         }
@@ -70,14 +79,14 @@ pub fn page(body: &mut dyn BufRead, resource: &Resource) -> Reply<Page> {
         if total > MAX_PAGE_BYTES {
             return Err(Failure::new(0, format!("a page is larger than the limit of {MAX_PAGE_BYTES} bytes")));
         }
+        if weight > max_bytes {
+            return Err(Failure::new(0, "the list takes more memory than the limit allows"));
+        }
     }
     let list = parse(&rest)?;
-    let text = |field: &str| list["metadata"][field].as_str().unwrap_or_default().to_owned();
+    let text = |field: &str| text(&list["metadata"][field]).to_owned();
     let listed = list.get("items").map(|items| items.as_array().map_or(0, Vec::len));
-    if list["kind"] != format!("{}List", resource.kind)
-        || listed != Some(items.len())
-        || text("resourceVersion").is_empty()
-    {
+    if list["kind"] != format!("{}List", resource.kind) || listed != Some(count) || text("resourceVersion").is_empty() {
         return Err(Failure::new(0, format!("the answer is not a list of {}", resource.plural)));
     }
     Ok(Page { items, version: text("resourceVersion"), next: text("continue") })
@@ -97,12 +106,17 @@ pub fn change(body: &mut dyn BufRead, resource: &Resource) -> Reply<Option<Chang
             Err(error) => return Err(broken(error)),
         }
     }
-    let mut event = parse(&line)?;
+    let (mut event, is_whole) = parse_or_outline(&line, 3)?;
+    drop(line);
     let object = event.get_mut("object").map(Value::take).unwrap_or_default();
     Ok(Some(match (event["type"].as_str(), object["metadata"]["resourceVersion"].as_str()) {
         (Some("ERROR"), _) => {
             let code = object["code"].as_u64().and_then(|code| code.try_into().ok());
             return Err(failure(code.unwrap_or(500), &object, None));
+        }
+        (Some("ADDED" | "MODIFIED"), Some(version)) if !is_whole => {
+            leave_out(&object, resource);
+            Change::Bookmark(version.into())
         }
         (Some("ADDED" | "MODIFIED"), Some(_)) => Change::Put(slim(object, resource)?),
         (Some("DELETED"), Some(_)) => Change::Deleted(slim(object, resource)?),
@@ -140,16 +154,38 @@ fn slim(mut value: Value, resource: &Resource) -> Reply<Object> {
 }
 
 fn parse(bytes: &[u8]) -> Reply<Value> {
-    let parsed = serde_json::from_slice(bytes).or_else(|_| serde_json::from_slice(&pruned(bytes)));
-    Ok(parsed.map_err(|error| Error::from(error).during("the answer is not whole JSON"))?)
+    let parsed = parse_json(bytes).or_else(|_| parse_json(&pruned(bytes, MAX_DEPTH)));
+    Ok(parsed.map_err(|error| error.during("the answer is not whole JSON"))?)
 }
 
-/// With `null` for whatever lies too deep. Only `managedFields` can, but whoever may write an object may write
-/// those, and one such object would keep every node from listing its kind.
-fn pruned(json: &[u8]) -> Vec<u8> {
+/// The value and true, or only its top `levels` and false if it holds too many values. Whoever may write an object can
+/// make it so, and one such object must not keep every node from following its kind.
+fn parse_or_outline(bytes: &[u8], levels: usize) -> Reply<(Value, bool)> {
+    match parse(bytes) {
+        Err(_) if count_values(&pruned(bytes, MAX_DEPTH)) > MAX_VALUES => Ok((parse(&pruned(bytes, levels))?, false)),
+        parsed => Ok((parsed?, true)),
+    }
+}
+
+fn leave_out(outline: &Value, resource: &Resource) {
+    let [namespace, name] = ["namespace", "name"].map(|field| text(&outline["metadata"][field]));
+    let subject = format!("{} {namespace:.63}/{name:.253}", resource.kind);
+    log::warn!(
+        "{} is left out: it holds more than the limit of {MAX_VALUES} values. Make it smaller.",
+        printable(&subject)
+    );
+}
+
+/// With `null` for whatever lies deeper than `levels`, and for `managedFields`, which can be of any depth and weight.
+fn pruned(json: &[u8], levels: usize) -> Vec<u8> {
     let (mut kept, mut depth, mut quoted, mut escaped) = (Vec::new(), 0usize, false, false);
+    let mut limit = levels;
     for &byte in json {
         let before = depth;
+        if depth <= limit {
+            let is_managed = byte == b'[' && !quoted && kept.trim_ascii_end().ends_with(b"\"managedFields\":");
+            limit = if is_managed { depth } else { levels };
+        }
         match byte {
             _ if escaped => escaped = false,
             b'\\' if quoted => escaped = true,
@@ -158,7 +194,7 @@ fn pruned(json: &[u8]) -> Vec<u8> {
             b'}' | b']' if !quoted => depth = depth.saturating_sub(1),
             _ => {}
         }
-        match (before <= MAX_DEPTH, depth <= MAX_DEPTH) {
+        match (before <= limit, depth <= limit) {
             (true, true) => kept.push(byte),
             (true, false) => kept.extend(b"null"),
             (false, _) => {}
@@ -190,6 +226,10 @@ mod tests {
         {"metadata": {"name": "b"}, "spec": {"items": [[], {}]}}
     ], "metadata": {"resourceVersion": "7", "continue": "more"}}"#;
 
+    fn page(body: &mut dyn BufRead, resource: &Resource) -> Reply<Page> {
+        super::page(body, resource, 1 << 20)
+    }
+
     #[test]
     fn a_list_reads_the_same_however_it_is_chunked() {
         for size in 1..40 {
@@ -217,6 +257,24 @@ mod tests {
         let deep = format!(r#""managedFields": [{}{{}}{}]"#, r#"{"f:}\"":"#.repeat(999), "}".repeat(999));
         let read = |text: &str| page(&mut text.as_bytes(), &PODS).unwrap().items;
         assert_eq!(read(&LIST.replace(r#""managedFields": [{}]"#, &deep)), read(LIST));
+    }
+
+    #[test]
+    fn an_object_with_too_many_values_is_left_out_unless_they_are_managed_fields() {
+        let heavy = format!("[{}{{}}]", "{},".repeat(40_000));
+        let names = |text: String| -> Vec<String> {
+            page(&mut text.as_bytes(), &PODS).unwrap().items.into_iter().map(|item| item.metadata.name).collect()
+        };
+        assert_eq!(
+            names(LIST.replace(r#""managedFields": [{}]"#, &format!(r#""managedFields": {heavy}"#))),
+            ["a", "b"]
+        );
+        assert_eq!(names(LIST.replace("[[], {}]", &heavy)), ["a"]);
+
+        let object = format!(r#"{{"metadata":{{"name":"b","resourceVersion":"8"}},"spec":{{"volumes":{heavy}}}}}"#);
+        let event = |kind| change(&mut format!(r#"{{"type":"{kind}","object":{object}}}"#).as_bytes(), &PODS).unwrap();
+        assert!(matches!(event("MODIFIED"), Some(Change::Bookmark(version)) if version == "8"));
+        assert!(matches!(event("DELETED"), Some(Change::Deleted(gone)) if gone.metadata.name == "b"));
     }
 
     #[test]

@@ -3,7 +3,7 @@
 //! Requests share a pool of threads and of connections, which shrinks to one connection when only the lease is
 //! renewed. Each watch has a thread and a connection to itself.
 
-mod decode;
+pub(super) mod decode;
 #[cfg(test)]
 mod tests;
 
@@ -17,10 +17,11 @@ use ureq::http::{Method, Request, Response};
 use ureq::{Agent, AsSendBody, Body};
 
 use super::address::escape;
+use super::feed::MAX_LIST_BYTES;
 use super::kubeconfig::Kubeconfig;
 use super::login::Login;
 use super::{Address, Api, Failure, Page, Reply, Resource, Selector, Watch, jitter};
-use crate::model::Object;
+use crate::model::{Object, parse_json_within};
 use crate::net::http::{self, Options};
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::lock;
@@ -36,6 +37,7 @@ const WATCH_SPAN: Duration = Duration::from_secs(600);
 /// A request that is told to come back within this time does so by itself, a few times.
 const SHORT_WAIT: Duration = Duration::from_secs(2);
 const BUSY_RETRIES: u32 = 3;
+const MAX_STATUS_VALUES: usize = 25_000;
 
 #[derive(Clone)]
 pub struct Remote {
@@ -71,6 +73,8 @@ struct Call {
     body: String,
     resource: &'static Resource,
     limit: Option<Duration>,
+    /// What the objects of a list may take in memory.
+    max_bytes: usize,
 }
 
 impl Remote {
@@ -141,17 +145,18 @@ impl Remote {
             url = format!("{url}{}{key}={}", if index == 0 { '?' } else { '&' }, escape(value));
         }
         let limit = if let Thread::Caller { limit } = self.runs_on { Some(limit) } else { None };
-        Ok(Call { method, url, body: body.map(Value::to_string).unwrap_or_default(), resource: at.resource, limit })
+        let body = body.map(Value::to_string).unwrap_or_default();
+        Ok(Call { method, url, body, resource: at.resource, limit, max_bytes: 0 })
     }
 
     /// Every answer is carried as a page, so that the binary holds this once.
-    async fn run(&self, call: Reply<Call>, read: fn(&mut dyn BufRead, &Resource) -> Reply<Page>) -> Reply<Page> {
+    async fn run(&self, call: Reply<Call>, read: fn(&mut dyn BufRead, &Call) -> Reply<Page>) -> Reply<Page> {
         let (call, mut retries) = (Arc::new(call?), 0);
         loop {
             let (shared, call) = (self.shared.clone(), call.clone());
             let work = move || {
                 let agent = shared.agents().requests.clone();
-                Ok(shared.send(&agent, &call).and_then(|mut body| read(&mut body, call.resource)))
+                Ok(shared.send(&agent, &call).and_then(|mut body| read(&mut body, &call)))
             };
             match if let Thread::Of(pool) = self.runs_on { pool.run(work).await } else { work() }? {
                 Err(Failure { code: Failure::TOO_MANY_REQUESTS, retry_after, .. })
@@ -168,8 +173,8 @@ impl Remote {
     fn object(&self, method: Method, at: &Address, body: Option<&Value>) -> Boxed<'_, Reply<Object>> {
         let call = self.call(method, at, &[], body);
         Box::pin(async move {
-            let read = |body: &mut dyn BufRead, resource: &Resource| {
-                Ok(Page { items: vec![decode::object(body, resource)?], ..Page::default() })
+            let read = |body: &mut dyn BufRead, call: &Call| {
+                Ok(Page { items: vec![decode::object(body, call.resource)?], ..Page::default() })
             };
             self.run(call, read).await?.items.pop().ok_or_else(|| Failure::new(0, "the answer is empty"))
         })
@@ -206,7 +211,8 @@ impl Shared {
             self.login.refused();
             let _ = self.refusals.0.try_send(());
         }
-        let status = serde_json::from_slice(&decode::whole(&mut body).unwrap_or_default()).unwrap_or_default();
+        let status = decode::whole(&mut body).unwrap_or_default();
+        let status = parse_json_within(&status, MAX_STATUS_VALUES).unwrap_or_default();
         Err(decode::failure(code, &status, retry_after))
     }
 
@@ -225,9 +231,20 @@ impl Api for Remote {
     }
 
     fn list<'a>(&'a self, at: &'a Address, selector: &'a Selector, next: &'a str) -> Boxed<'a, Reply<Page>> {
+        self.list_within(at, selector, next, MAX_LIST_BYTES)
+    }
+
+    fn list_within<'a>(
+        &'a self,
+        at: &'a Address,
+        selector: &'a Selector,
+        next: &'a str,
+        max_bytes: usize,
+    ) -> Boxed<'a, Reply<Page>> {
         let (Selector { labels, fields }, limit) = (selector, PAGE_ITEMS.to_string());
         let query = [("fieldSelector", &**fields), ("labelSelector", labels), ("limit", &limit), ("continue", next)];
-        Box::pin(self.run(self.call(Method::GET, at, &query, None), decode::page))
+        let call = self.call(Method::GET, at, &query, None).map(|call| Call { max_bytes, ..call });
+        Box::pin(self.run(call, |body, call| decode::page(body, call.resource, call.max_bytes)))
     }
 
     fn watch(&self, at: &Address, selector: &Selector, version: &str) -> Reply<Watch> {

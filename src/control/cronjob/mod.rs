@@ -1,5 +1,7 @@
 //! Makes a Job for each run of a CronJob, and keeps the last few. It wakes when a run is due or the clock is set.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod timing;
 mod zone;
 

@@ -54,7 +54,7 @@ impl Zone {
         })
     }
 
-    fn parse(mut bytes: &[u8]) -> Option<Self> {
+    pub(super) fn parse(mut bytes: &[u8]) -> Option<Self> {
         let signed = |bytes: &[u8]| {
             let sign = if bytes.first().is_some_and(|byte| *byte >= 0x80) { -1 } else { 0 };
             bytes.iter().fold(sign, |sum: i64, byte| sum << 8 | i64::from(*byte))

@@ -15,6 +15,8 @@ pub const BUFFER_BYTES: usize = 64 << 10;
 const SPACE_STEP: u64 = 1 << 20;
 /// Smaller files wait for the flush, which writes them in fewer requests.
 const WRITEBACK_STEP: u64 = 2 << 20;
+/// Left free, or a twentieth of the disk's if that is less.
+const RESERVE_INODES: u64 = 10_000;
 
 /// Hashes and counts what passes, and shows the count to `watch`, which may stop the stream.
 pub struct Measured<'a> {
@@ -83,12 +85,24 @@ impl<'a> Disk<'a> {
 
     /// Fails unless `bytes` more would fit.
     pub fn require(&self, bytes: u64) -> Result<()> {
+        self.room(bytes).map(drop)
+    }
+
+    /// How much would fit, if `bytes` would.
+    fn room(&self, bytes: u64) -> Result<u64> {
         let disk = rustix::fs::statvfs(self.dir).cannot("inspect", self.dir)?;
         let [free, total] = [disk.f_bavail, disk.f_blocks].map(|blocks| blocks.saturating_mul(disk.f_frsize));
         let reserve = self.limits.reserve_bytes.min(total / 20);
+        // Empty files can use up the inodes and no blocks. A file system with no fixed number reports none.
+        let spare_inodes = RESERVE_INODES.min(disk.f_files / 20);
+        if disk.f_favail < spare_inodes {
+            self.limits.lacked_room.store(true, std::sync::atomic::Ordering::Relaxed);
+            return Err(Error::new(format!("no space: the disk must keep {spare_inodes} inodes free"))
+                .remedy("Remove some files, perhaps with `coracle image rm`."));
+        }
         // A ramfs reports no size.
         if total == 0 || free >= bytes.saturating_add(reserve) {
-            return Ok(());
+            return Ok(if total == 0 { u64::MAX } else { free - reserve });
         }
         self.limits.lacked_room.store(true, std::sync::atomic::Ordering::Relaxed);
         let [free, bytes, reserve] = [free, bytes, reserve].map(crate::image::human_size);
@@ -100,8 +114,7 @@ impl<'a> Disk<'a> {
 
     pub fn spend(&mut self, bytes: u64) -> Result<()> {
         if bytes > self.allowance {
-            self.require(bytes)?;
-            self.allowance = SPACE_STEP;
+            self.allowance = self.room(bytes)?.min(SPACE_STEP);
         }
         self.allowance = self.allowance.saturating_sub(bytes);
         Ok(())

@@ -5,13 +5,13 @@ use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
 use std::time::Duration;
 
-use serde_json::Value;
 use smol::io::AsyncReadExt;
 
 use crate::image::credentials::{Credentials, Login, MAX_CONFIG, location, parse_config};
 use crate::image::job::Job;
 use crate::image::oci::text;
 use crate::image::reference::{DOCKER_HUB, excerpt};
+use crate::model::parse_json;
 use crate::sys::{Context, Error, Result, clock, files, printable};
 
 const HELPER_TIMEOUT: Duration = Duration::from_secs(30);
@@ -59,7 +59,7 @@ fn ask(program: &str, registry: &str, job: &Job) -> Result<Option<Login>> {
     if answer.starts_with(b"credentials not found") {
         return Ok(None);
     }
-    let answer: Value = serde_json::from_slice(&answer).map_err(|_| Error::new("it gave no login"))?;
+    let answer = parse_json(&answer).map_err(|_| Error::new("it gave no login"))?;
     Ok(match (text(&answer, "Username"), text(&answer, "Secret").to_owned()) {
         (_, secret) if secret.is_empty() => None,
         ("<token>", token) => Some(Login::IdentityToken(token)),

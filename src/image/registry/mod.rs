@@ -7,7 +7,7 @@ mod retry;
 mod session;
 #[cfg(test)]
 mod tests;
-mod wire;
+pub(super) mod wire;
 
 use std::fs::File;
 use std::path::Path;

@@ -26,11 +26,12 @@ use super::wire::{self, read_bytes, read_id, read_integer};
 use super::{Agenda, EXECUTOR_SHUTDOWN, KAMIKAZE, TASK_LOST};
 use crate::api::Reply;
 use crate::config::Op;
-use crate::model::{Object, Phase, Pod, PodStatus, items};
+use crate::model::{Object, Phase, Pod, PodStatus, items, parse_json};
 use crate::sys::clock::Uptime;
 
 /// So many ended tasks are remembered, so that a late message about one causes no second terminal update.
 const REMEMBERED: usize = 1024;
+const MAX_TASKS: usize = 1024;
 
 /// Zero means no limit.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -248,7 +249,11 @@ impl Executor {
         }
         self.updates.launched(info);
         self.idle_since = None;
-        let pod = if self.connected { read_pod(&info["data"]) } else { Err("executor-unregistered") };
+        let pod = match self.connected {
+            false => Err("executor-unregistered"),
+            true if self.tasks.len() >= MAX_TASKS => Err("too-many-tasks"),
+            true => read_pod(&info["data"]),
+        };
         match pod.and_then(|pod| Ok((self.registry.bind(id, pod.clone())?, pod))) {
             Ok((request, pod)) => {
                 self.tasks.push(Task::new(id, pod, deadline(now, self.limits.launch_grace)));
@@ -299,9 +304,11 @@ impl Executor {
         }
     }
 
-    /// Nothing can be reported of a task that has no id, so it counts as known.
+    /// Nothing can be reported of a task that has no id, or to an agent that acknowledges nothing. Those count as known.
     fn knows(&self, id: &str) -> bool {
-        id.is_empty() || self.tasks.iter().map(|task| &task.id).chain(&self.ended).any(|known| known == id)
+        id.is_empty()
+            || self.updates.is_full()
+            || self.tasks.iter().map(|task| &task.id).chain(&self.ended).any(|known| known == id)
     }
 
     fn task(&mut self, id: &str) -> Option<&mut Task> {
@@ -318,7 +325,7 @@ fn deadline(from: Uptime, limit: Duration) -> Option<Uptime> {
 }
 
 fn read_pod(data: &Value) -> Result<Arc<Pod>, &'static str> {
-    let value: Value = serde_json::from_slice(&read_bytes(data)).unwrap_or_default();
+    let value = parse_json(&read_bytes(data)).unwrap_or_default();
     let is_whole = |pod: &Pod| {
         let meta = &pod.metadata;
         value["apiVersion"] == "v1"

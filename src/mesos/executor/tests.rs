@@ -200,6 +200,20 @@ fn a_launch_that_cannot_succeed_fails_once() {
 }
 
 #[test]
+fn an_agent_cannot_make_tasks_or_updates_pile_up() {
+    let mut executor = Bench::new(Limits::default()).executor;
+    for number in 0..6000 {
+        let name = number.to_string();
+        let pod =
+            if number <= MAX_TASKS { task_pod(json!({"metadata": {"name": name, "uid": name}})) } else { json!(0) };
+        executor.launch(&launch(&name, &pod)["launch"]["task"], at(0));
+    }
+    let updates = &executor.updates.unacknowledged()["unacknowledged_updates"];
+    assert_eq!((executor.tasks.len(), items(updates).len()), (MAX_TASKS, 4096));
+    assert_eq!(updates[0]["status"]["message"], "too-many-tasks");
+}
+
+#[test]
 fn a_pod_that_ran_before_the_bind_was_answered_is_not_missed() {
     let mut bench = Bench::new(Limits::default());
     bench.event(&launch("t1", &task_pod(json!({}))));

@@ -10,6 +10,8 @@ use crate::sys::clock::Uptime;
 
 /// The agent acknowledges an update as soon as it has stored it, and ignores a repeat.
 const SEND_AGAIN: Duration = Duration::from_secs(2);
+/// With so many unacknowledged, no new task is taken on.
+const MAX_KEPT: usize = 4096;
 
 pub struct Updates {
     executor: String,
@@ -51,6 +53,10 @@ impl Updates {
 
     pub fn is_empty(&self) -> bool {
         self.kept.is_empty()
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.kept.len() >= MAX_KEPT
     }
 
     /// The details of `SUBSCRIBE`.

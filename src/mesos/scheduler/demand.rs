@@ -6,7 +6,7 @@ use crate::control::placement::{self, Amounts, CPU, MEMORY, Misfit};
 use crate::mesos::resources::{ANY_ROLE, Resources, Size};
 use crate::mesos::{EXECUTOR_ID, EXECUTOR_RESOURCES, PREFIX};
 use crate::model::{
-    Container, FromJson, Object, Pod, Quantity, ResourceList, StringMap, Taint, TaintEffect, items, text,
+    Container, FromJson, Object, Pod, Quantity, ResourceList, StringMap, Taint, TaintEffect, items, parse_json, text,
 };
 use crate::sys::Result;
 
@@ -53,7 +53,7 @@ impl NodeView {
                 allocatable.insert(name, amount.value());
             }
         }
-        let resources = serde_json::from_slice(meta.annotation(EXECUTOR_RESOURCES).as_bytes()).unwrap_or_default();
+        let resources = parse_json(meta.annotation(EXECUTOR_RESOURCES).as_bytes()).unwrap_or_default();
         let executor = (meta.annotation(EXECUTOR_ID).into(), Resources::read(&resources));
         Self { labels: meta.labels.clone(), taints, allocatable, executor }
     }

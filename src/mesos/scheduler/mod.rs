@@ -36,6 +36,8 @@ use super::{Agenda, KAMIKAZE, TASK_ID};
 use crate::model::{Object, ObjectMeta, Phase, Pod, items};
 use crate::sys::clock::Uptime;
 
+/// The offers of any more are declined.
+const MAX_AGENTS: usize = 50_000;
 /// For how long the master keeps back what was declined or left over.
 const REFUSE_SECONDS: u32 = 5;
 /// A hundred years: tasks outlast any absence of their scheduler.
@@ -262,6 +264,9 @@ impl Scheduler {
     fn offered(&mut self, offer: Offer, now: Uptime) {
         if self.offers.standing(&offer.id).is_some() {
             return;
+        }
+        if self.agents.len() >= MAX_AGENTS && !self.agents.contains_key(&offer.agent) {
+            return self.offers.add(offer, false, now);
         }
         self.agents.entry(offer.agent.clone()).or_default().host.clone_from(&offer.host.name);
         let is_idle = !self.has_executor(&offer);

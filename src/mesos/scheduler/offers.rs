@@ -11,6 +11,7 @@ use crate::mesos::wire::read_id;
 use crate::model::items;
 use crate::sys::clock::Uptime;
 
+const MAX_OFFERS: usize = 100_000;
 const TTL: Duration = Duration::from_secs(5);
 const LINGER: Duration = Duration::from_secs(120);
 const DECLINE_AGAIN: Duration = Duration::from_secs(1);
@@ -82,7 +83,15 @@ impl Offers {
     pub fn add(&mut self, offer: Offer, usable: bool, now: Uptime) {
         let (id, agent) = (offer.id.clone(), offer.agent.clone());
         let (standing, until) = if usable { (Standing::Live, now + TTL) } else { (Standing::Unwanted, now) };
-        self.entries.push(Entry { id, agent, standing, until, offer: usable.then(|| Box::new(offer)) });
+        self.push(Entry { id, agent, standing, until, offer: usable.then(|| Box::new(offer)) });
+    }
+
+    /// The oldest makes room. It has long been answered, unless the master floods us.
+    fn push(&mut self, entry: Entry) {
+        if self.entries.len() >= MAX_OFFERS {
+            self.entries.remove(0);
+        }
+        self.entries.push(entry);
     }
 
     pub fn live(&self) -> impl Iterator<Item = &Offer> {
@@ -115,7 +124,7 @@ impl Offers {
     pub fn rescind(&mut self, id: &str, now: Uptime) {
         self.entries.retain(|entry| entry.id != id);
         let (agent, until) = (String::new(), now + LINGER);
-        self.entries.push(Entry { id: id.into(), agent, standing: Standing::Lingering, until, offer: None });
+        self.push(Entry { id: id.into(), agent, standing: Standing::Lingering, until, offer: None });
     }
 
     /// The offers of one agent, or of all, are void, and need no declining.

@@ -9,7 +9,7 @@ use crate::api::{Failure, PODS, Reply};
 use crate::mesos::request::Request;
 use crate::mesos::wire::{self, read_bytes, read_id};
 use crate::mesos::{AGENT_ID, Agenda, EXECUTOR_SHUTDOWN, TASK_ID, TASK_LOST};
-use crate::model::{Object, text};
+use crate::model::{Object, parse_json, text};
 use crate::sys::clock::Uptime;
 
 /// Mesos may lose a call, and an update that the master made. So a task is asked after once it has been silent for
@@ -105,7 +105,7 @@ impl Scheduler {
     }
 
     fn look_up(&mut self, id: &str, agent: &str, data: &Value) {
-        let data: Value = serde_json::from_slice(&read_bytes(data)).unwrap_or_default();
+        let data = parse_json(&read_bytes(data)).unwrap_or_default();
         match text(&data["metadata"]["name"]).rsplit_once('_') {
             Some((name, namespace)) => {
                 let request = Request::get(PODS.named(namespace, name));

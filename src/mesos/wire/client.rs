@@ -12,10 +12,11 @@ use ureq::http::{Request, Response, Uri};
 use super::link::refuse_error;
 use super::recordio::Decoder;
 use crate::api::{Failure, Reply};
+use crate::model::{MAX_VALUES, parse_json_within};
 use crate::net::http::{self, Options};
 use crate::sys::clock::timeout;
 use crate::sys::pool::{self, Pool};
-use crate::sys::{Error, Result};
+use crate::sys::{Context, Error, Result};
 
 static CALLS: Pool = Pool::new("mesos", 1);
 
@@ -24,6 +25,8 @@ const PATIENCE: Duration = Duration::from_secs(15);
 const MAX_REDIRECTS: usize = 5;
 const MAX_STREAM_ID_BYTES: usize = 128;
 const MAX_COMPLAINT_BYTES: u64 = 1024;
+/// One event can hold an offer from each agent, of about 300 values.
+const MAX_SCHEDULER_VALUES: usize = 4_000_000;
 const STREAM_ID: &str = "mesos-stream-id";
 
 #[derive(Clone)]
@@ -32,6 +35,8 @@ pub struct Endpoint {
     /// An `Authorization` value.
     pub authorization: Option<String>,
     pub options: Options,
+    /// In one event.
+    max_values: usize,
 }
 
 /// A subscription. Dropping it ends the stream and fails the calls under way.
@@ -70,7 +75,8 @@ impl Endpoint {
         let path = format!("/api/v1/{api}");
         let url = format!("{}{path}", url.trim_end_matches('/').trim_end_matches(path.as_str()));
         let options = Options { connect_timeout: Duration::from_secs(5), read_timeout: None, ..Options::default() };
-        Ok(Self { url, authorization: None, options })
+        let max_values = if api == "scheduler" { MAX_SCHEDULER_VALUES } else { MAX_VALUES };
+        Ok(Self { url, authorization: None, options, max_values })
     }
 
     /// Gives the subscription and its `SUBSCRIBED` event. An `ERROR` event in its place has the code `GONE`.
@@ -79,11 +85,11 @@ impl Endpoint {
         let connections = Connections([stream.clone(), agent.agent()]);
         let mut target = Target { endpoint: self.clone(), stream_id: None, agent: connections.0[1].clone() };
         let ((opened, reached), (sender, events)) = (async_channel::bounded(1), async_channel::bounded(4));
-        let body = call.to_string();
+        let (body, max_values) = (call.to_string(), self.max_values);
         let follow = move || {
             let followed = target.open(&stream, &body).and_then(|response| {
                 let _ = opened.try_send(Arc::new(target));
-                pump(&mut response.into_body().into_reader(), &sender)
+                pump(&mut response.into_body().into_reader(), max_values, &sender)
             });
             let _ = sender.send_blocking(followed.and(Err(Failure::new(0, "Mesos ended the event stream"))));
         };
@@ -179,14 +185,14 @@ pub(super) fn redirect(from: &str, location: &str) -> Option<String> {
     (!address.is_empty() && !address.contains('@')).then(|| format!("{scheme}://{address}/{path}"))
 }
 
-fn pump(body: &mut dyn Read, events: &Sender<Reply<Value>>) -> Reply<()> {
+fn pump(body: &mut dyn Read, max_values: usize, events: &Sender<Reply<Value>>) -> Reply<()> {
     let (mut decoder, mut buffer) = (Decoder::default(), [0; 4096]);
     loop {
         let length = body.read(&mut buffer).map_err(|error| http::explain(error.into()))?;
         let Some(mut input @ [_, ..]) = buffer.get(..length) else { return Ok(()) };
         while let Some(record) = decoder.decode(&mut input)? {
-            let event = serde_json::from_slice(&record);
-            let event = event.map_err(|error| Failure::new(0, format!("an event is not JSON: {error}")))?;
+            let event = parse_json_within(&record, max_values).context(|| "an event is not JSON that can be read")?;
+            drop(record);
             if events.send_blocking(Ok(event)).is_err() {
                 return Ok(());
             }

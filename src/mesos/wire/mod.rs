@@ -9,7 +9,7 @@ macro_rules! object {
 
 mod client;
 mod link;
-mod recordio;
+pub(super) mod recordio;
 #[cfg(test)]
 mod tests;
 

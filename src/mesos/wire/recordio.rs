@@ -10,7 +10,7 @@ const MAX_DIGITS: usize = 20;
 pub struct Decoder {
     digits: usize,
     length: usize,
-    /// `None` while the count is being read. It grows with the bytes that come, not with the count.
+    /// `None` while the count is being read. Up to 1 MiB, it grows with the bytes that come, not with the count.
     body: Option<Vec<u8>>,
 }
 
@@ -25,6 +25,10 @@ impl Decoder {
                 continue;
             };
             let (part, rest) = input.split_at(input.len().min(self.length - body.len()));
+            // Doubling to the end would hold the largest record twice while it is copied.
+            if body.len() >= 1 << 20 {
+                body.reserve_exact(self.length - body.len());
+            }
             body.extend_from_slice(part);
             *input = rest;
             if body.len() == self.length {

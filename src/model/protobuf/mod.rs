@@ -11,15 +11,12 @@ use serde_json::{Map, Value};
 
 use super::fields::{Field, Kind, Shape, Struct, Type};
 use super::normal::{normalise, written_time};
+use crate::model::{MAP_WEIGHT, MAX_VALUES};
 use crate::sys::clock::Timestamp;
 use crate::sys::{Context, Error, Result};
 
 /// What the API server accepts in a request.
 const MAX_BYTES: usize = 3 << 20;
-/// Two bytes can ask for a map, so the size alone does not bound the memory.
-const MAX_VALUES: usize = 250_000;
-/// A map takes as much memory as this many other values.
-const MAP_WEIGHT: usize = 7;
 /// Of the JSON that a message can carry, such as a ControllerRevision's data.
 const MAX_JSON_DEPTH: usize = 64;
 /// The years 1 to 9999, which is what RFC 3339 can write.

@@ -1,5 +1,6 @@
 //! ConfigMaps and Secrets. No message shows a value.
 
+use serde::de::IgnoredAny;
 use serde_json::Value;
 
 use super::At;
@@ -58,7 +59,9 @@ pub fn secret(object: &At, old: Option<&At>) {
     let need_json = |key: &str| {
         need(key);
         let entry = data.key(key);
-        if entry.is_set() && !matches!(serde_json::from_slice(&decoded(&entry)), Ok(Value::Object(_) | Value::Null)) {
+        let json = decoded(&entry);
+        let is_object = matches!(json.trim_ascii_start(), [b'{' | b'n', ..]);
+        if entry.is_set() && !(is_object && serde_json::from_slice::<IgnoredAny>(&json).is_ok()) {
             entry.holding(&Value::Null).invalid("must be a JSON object");
         }
     };

@@ -5,8 +5,8 @@ use serde_json::Value;
 use super::cursor::Seen;
 use super::names::{dns_label, dns_search, dns_subdomain, ip_address, qualified_name, trimmed};
 use super::{At, container, metadata, placement, resources, security, volume};
-use crate::model::CONFIG_MIRROR;
 use crate::model::defaults::APPARMOR_ANNOTATION;
+use crate::model::{CONFIG_MIRROR, parse_json};
 
 /// A token projection needs no `serviceAccountName` here, because a cluster's admission fills one in.
 pub fn pod(pod: &At, old: Option<&At>) {
@@ -113,7 +113,7 @@ fn annotations(annotations: &At, spec: &At) {
     }
     const TOLERATIONS: &str = "scheduler.alpha.kubernetes.io/tolerations";
     let text = annotations.key(TOLERATIONS).str().to_owned();
-    match serde_json::from_str(&text) {
+    match parse_json(text.as_bytes()) {
         Ok(list @ (Value::Array(_) | Value::Null)) => {
             placement::tolerations(&annotations.get(TOLERATIONS).holding(&list))
         }

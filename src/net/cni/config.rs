@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde_json::{Map, Value};
 
+use crate::model::parse_json;
 use crate::sys::{Context, Error, Result, files};
 
 const MAX_FILE_BYTES: u64 = 1 << 20;
@@ -33,7 +34,7 @@ impl Network {
                 continue;
             }
             let Some(bytes) = files::read(&file, MAX_FILE_BYTES)? else { continue };
-            let read = || Self::read(&serde_json::from_slice(&bytes)?, path);
+            let read = || Self::read(&parse_json(&bytes)?, path);
             return read().map(Some).cannot("use", &file);
         }
         Ok(None)

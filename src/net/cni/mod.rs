@@ -19,7 +19,7 @@ use serde_json::Value;
 use super::links::LOOPBACK;
 use super::netlink::Request;
 use super::pods::{POD_LINK, socket_in};
-use crate::model::{FromJson, ToJson};
+use crate::model::{FromJson, ToJson, parse_json};
 use crate::sys::dirs::Dirs;
 use crate::sys::{Context, Error, Result, damage, files, mount, random_u64};
 
@@ -68,7 +68,7 @@ impl Attachments {
             let mut result = None;
             for plugin in &network.plugins {
                 let output = self.call("ADD", &record, network, plugin, netns, result.as_ref())?;
-                let parsed = serde_json::from_slice(&output).ok().filter(Value::is_object);
+                let parsed = parse_json(&output).ok().filter(Value::is_object);
                 result =
                     Some(parsed.ok_or_else(|| Error::new(format!("CNI plugin {} gave no result", plugin["type"])))?);
             }

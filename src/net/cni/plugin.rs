@@ -14,8 +14,8 @@ use std::time::Duration;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{MemfdFlags, SealFlags, fcntl_add_seals, memfd_create};
 use rustix::process::{Pid, PidfdFlags, Signal, kill_process_group, pidfd_open};
-use serde_json::Value;
 
+use crate::model::parse_json;
 use crate::sys::clock::Uptime;
 use crate::sys::{Context, Error, Result, files, printable};
 
@@ -43,7 +43,7 @@ pub fn run(program: &Path, env: &[(&str, &str)], input: &str, scratch: &Path, li
     } else if status.success() {
         return Ok(output);
     }
-    let said: Value = serde_json::from_slice(&output).unwrap_or_default();
+    let said = parse_json(&output).unwrap_or_default();
     let text = match [&said["msg"], &said["details"]].map(|text| text.as_str().unwrap_or_default()) {
         ["", _] => format!("it ended with {status}: {}", String::from_utf8_lossy(written(&stderr)?.trim_ascii())),
         [message, ""] => message.into(),

@@ -1,5 +1,7 @@
 //! A small DNS server for a node's pods: it knows the cluster's names, and passes the rest on.
 
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 #[cfg(test)]
 mod tests;
 mod upstream;

@@ -6,6 +6,8 @@ mod dns;
 pub mod downward;
 mod env;
 pub mod expand;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod hosts;
 mod mounts;
 mod resources;

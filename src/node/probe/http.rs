@@ -32,7 +32,7 @@ pub struct Request {
 #[derive(Debug, Default)]
 pub struct Response {
     pub status: u16,
-    location: String,
+    pub(super) location: String,
     /// Its start only.
     pub body: Vec<u8>,
 }
@@ -78,7 +78,7 @@ impl Request {
     }
 
     /// `None` if `location` is on another host.
-    fn redirected(&self, location: &str) -> Option<Self> {
+    pub(super) fn redirected(&self, location: &str) -> Option<Self> {
         let mut next = self.clone();
         let path = self.target.split('?').next().unwrap_or_default();
         let wanted = match split_scheme(location) {
@@ -183,7 +183,7 @@ async fn exchange(request: &Request) -> Result<Response> {
 }
 
 /// `None` until the body is whole, or there is as much of it as is kept.
-fn parse(mut bytes: &[u8], closed: bool) -> Result<Option<Response>> {
+pub(super) fn parse(mut bytes: &[u8], closed: bool) -> Result<Option<Response>> {
     loop {
         let mut headers = vec![httparse::EMPTY_HEADER; MAX_HEADERS];
         let mut head = httparse::Response::new(&mut headers);

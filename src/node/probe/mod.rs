@@ -1,6 +1,8 @@
 //! One attempt at a probe or a lifecycle hook. When to try, and what follows, is the lifecycle's business.
 
 mod dial;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod grpc;
 mod hpack;
 mod http;

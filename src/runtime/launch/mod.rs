@@ -10,7 +10,7 @@ mod program;
 pub mod report;
 mod root;
 mod system;
-mod users;
+pub(super) mod users;
 mod volumes;
 
 use std::cell::Cell;

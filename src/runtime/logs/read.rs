@@ -108,7 +108,7 @@ struct Part {
 impl Cursor {
     fn open(path: PathBuf, options: LogOptions) -> Result<Self> {
         let tail_lines = options.tail_lines;
-        let decoder = Decoder { options, pending: Vec::new(), mid_line: false };
+        let decoder = Decoder::new(options);
         let mut cursor = Self { path, files: VecDeque::new(), offset: 0, decoder };
         cursor.open_newer()?;
         if let Some(records) = tail_lines {
@@ -206,7 +206,7 @@ impl Cursor {
 }
 
 /// Turns records, `TIME STREAM F|P TEXT`, back into text. It skips those that a power cut has damaged.
-struct Decoder {
+pub struct Decoder {
     /// `limit_bytes` counts down.
     options: LogOptions,
     pending: Vec<u8>,
@@ -214,7 +214,11 @@ struct Decoder {
 }
 
 impl Decoder {
-    fn decode(&mut self, block: &[u8]) -> Vec<u8> {
+    pub fn new(options: LogOptions) -> Self {
+        Self { options, pending: Vec::new(), mid_line: false }
+    }
+
+    pub fn decode(&mut self, block: &[u8]) -> Vec<u8> {
         let mut text = Vec::new();
         for piece in block.split_inclusive(|byte| *byte == b'\n') {
             if self.pending.len() > MAX_RECORD_BYTES {

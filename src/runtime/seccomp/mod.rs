@@ -14,6 +14,7 @@ use rustix::thread::CapabilitySet;
 
 use self::abi::THIS_MACHINE;
 use super::Seccomp;
+use crate::model::parse_json;
 use crate::sys::{Context, Error, Result, files};
 
 const MAX_PROFILE_BYTES: u64 = 1 << 20;
@@ -77,7 +78,11 @@ fn compile_file(path: &Path, capabilities: CapabilitySet) -> Result<Vec<libc::so
             Error::new("there is no such file").remedy("Put the profile on this node, or correct localhostProfile.")
         );
     }
-    let value = serde_json::from_slice(&files::read_limited(&mut std::fs::File::open(path)?, MAX_PROFILE_BYTES)?)?;
+    compile_json(&files::read_limited(&mut std::fs::File::open(path)?, MAX_PROFILE_BYTES)?, capabilities)
+}
+
+pub(super) fn compile_json(text: &[u8], capabilities: CapabilitySet) -> Result<Vec<libc::sock_filter>> {
+    let value = parse_json(text)?;
     let uname = rustix::system::uname();
     let machine = json::Machine { family: THIS_MACHINE, capabilities, kernel: &uname.release().to_string_lossy() };
     program::build(&json::profile(&value, &machine)?, THIS_MACHINE)

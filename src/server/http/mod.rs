@@ -1,6 +1,8 @@
 //! A small HTTP/1.1 server. It knows nothing of pods, of TLS or of who may ask what.
 
 mod body;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod request;
 mod seats;
 

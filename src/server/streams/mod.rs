@@ -2,6 +2,8 @@
 
 pub mod command;
 pub mod forward;
+#[cfg(any(test, fuzzing))]
+pub mod fuzz;
 mod link;
 mod spdy;
 pub mod websocket;

@@ -43,13 +43,18 @@ impl Admin {
         }
     }
 
-    /// Sends a request that must succeed. A PATCH is a merge patch.
     #[track_caller]
-    pub fn send(&self, node: &TestNode, method: &str, path: &str, body: &Value) {
+    pub fn connect(&self, node: &TestNode) -> StreamOwned<ClientConnection, TcpStream> {
         let connect = || node.inside(|| TcpStream::connect(&self.address)).map_err(|error| error.to_string());
         let socket = eventually("the API to listen", connect);
         socket.set_read_timeout(Some(DEADLINE)).unwrap();
-        let mut stream = StreamOwned::new(ClientConnection::new(self.tls.clone(), self.name.clone()).unwrap(), socket);
+        StreamOwned::new(ClientConnection::new(self.tls.clone(), self.name.clone()).unwrap(), socket)
+    }
+
+    /// Sends a request that must succeed. A PATCH is a merge patch.
+    #[track_caller]
+    pub fn send(&self, node: &TestNode, method: &str, path: &str, body: &Value) {
+        let mut stream = self.connect(node);
         let (media, body) = (if method == "PATCH" { "merge-patch+json" } else { "json" }, body.to_string());
         let head = format!("Host: node\r\nConnection: close\r\nContent-Type: application/{media}");
         let request = format!("{method} {path} HTTP/1.1\r\n{head}\r\nContent-Length: {}\r\n\r\n{body}", body.len());

@@ -107,6 +107,12 @@ impl Image {
         self
     }
 
+    /// Any bytes as a layer. If they are compressed, the image fails once they have been unpacked to their end.
+    pub fn blob(mut self, blob: Vec<u8>) -> Self {
+        self.layers.push(blob);
+        self
+    }
+
     /// Sets a field of the OCI image configuration, such as `User` or `Entrypoint`.
     pub fn config(mut self, field: &str, value: Value) -> Self {
         self.config[field] = value;

@@ -12,6 +12,8 @@
 //! Dropping the node runs `coracle reset`, and fails the test if that leaves anything behind.
 
 pub mod admin;
+pub mod cap;
+pub mod flood;
 pub mod image;
 mod machine;
 mod netlink;
