@@ -49,7 +49,9 @@ pub struct Remote {
 enum Thread {
     Of(&'static Pool),
     /// Which cannot cancel the request, so that has a limit of its own.
-    Caller { limit: Duration },
+    Caller {
+        limit: Duration,
+    },
 }
 
 struct Shared {
@@ -75,6 +77,7 @@ struct Call {
     limit: Option<Duration>,
     /// What the objects of a list may take in memory.
     max_bytes: usize,
+    accept: &'static str,
 }
 
 impl Remote {
@@ -138,6 +141,16 @@ impl Remote {
         agents.watches.drain(..).filter_map(|agent| agent.upgrade()).for_each(|agent| Agent::clone(&agent).shutdown());
     }
 
+    /// A patch whose answer is not read, and is therefore asked for in its shortest form. A refusal has only its code.
+    pub async fn patch_briefly(&self, at: &Address, patch: &Value) -> Reply<()> {
+        let call = self.call(Method::PATCH, at, &[], Some(patch));
+        self.run_unread(call.map(|call| Call { accept: "application/vnd.kubernetes.protobuf", ..call })).await
+    }
+
+    fn run_unread(&self, call: Reply<Call>) -> Boxed<'_, Reply<()>> {
+        Box::pin(async move { self.run(call, |body, _| decode::whole(body).map(|_| Page::default())).await.map(drop) })
+    }
+
     fn call(&self, method: Method, at: &Address, query: &[(&str, &str)], body: Option<&Value>) -> Reply<Call> {
         let path = at.path().ok_or_else(|| Failure::new(400, format!("{at} is not a valid name")))?;
         let mut url = format!("{}{path}", self.shared.server);
@@ -146,7 +159,7 @@ impl Remote {
         }
         let limit = if let Thread::Caller { limit } = self.runs_on { Some(limit) } else { None };
         let body = body.map(Value::to_string).unwrap_or_default();
-        Ok(Call { method, url, body, resource: at.resource, limit, max_bytes: 0 })
+        Ok(Call { method, url, body, resource: at.resource, limit, max_bytes: 0, accept: "application/json" })
     }
 
     /// Every answer is carried as a page, so that the binary holds this once.
@@ -184,7 +197,7 @@ impl Remote {
 impl Shared {
     fn send(&self, agent: &Agent, call: &Call) -> Reply<BufReader<ureq::BodyReader<'static>>> {
         let mut request = Request::builder().method(call.method.clone()).uri(call.url.as_str());
-        request = request.header("accept", "application/json");
+        request = request.header("accept", call.accept);
         if let Some(authorization) = self.login.prepare()? {
             request = request.header("authorization", authorization.as_str());
         }
@@ -193,7 +206,10 @@ impl Shared {
         } else {
             let patch = call.method == Method::PATCH;
             let kind = if patch { "application/strategic-merge-patch+json" } else { "application/json" };
-            request.header("content-type", kind).body(call.body.as_bytes()).map(|request| run(agent, request, call.limit))
+            request
+                .header("content-type", kind)
+                .body(call.body.as_bytes())
+                .map(|request| run(agent, request, call.limit))
         };
         let explain = |error| http::explain(error).during(self.server.as_str());
         let response = sent.unwrap_or_else(|error| Err(error.into())).map_err(explain)?;
@@ -221,7 +237,11 @@ impl Shared {
     }
 }
 
-fn run<B: AsSendBody>(agent: &Agent, request: Request<B>, limit: Option<Duration>) -> Result<Response<Body>, ureq::Error> {
+fn run<B: AsSendBody>(
+    agent: &Agent,
+    request: Request<B>,
+    limit: Option<Duration>,
+) -> Result<Response<Body>, ureq::Error> {
     agent.run(if limit.is_some() { agent.configure_request(request).timeout_global(limit).build() } else { request })
 }
 
@@ -292,7 +312,6 @@ impl Api for Remote {
     }
 
     fn delete<'a>(&'a self, at: &'a Address, options: &'a Value) -> Boxed<'a, Reply<()>> {
-        let call = self.call(Method::DELETE, at, &[], Some(options));
-        Box::pin(async move { self.run(call, |body, _| decode::whole(body).map(|_| Page::default())).await.map(drop) })
+        self.run_unread(self.call(Method::DELETE, at, &[], Some(options)))
     }
 }

@@ -20,7 +20,7 @@ pub async fn tend(context: &Context, host: &Host, room: Option<Size>) -> Reply<(
     let (Some(node), Some(room)) = (node, room) else { return Ok(()) };
     let uid = node.metadata.uid.as_str();
     let owner = object! {"apiVersion": "v1", "kind": "Node", "name": host.name.as_str(), "uid": uid};
-    renew_lease(api, &host.name, Some(owner), None, Timestamp::now()).await?;
+    renew_lease(api, &host.name, Some(owner), Timestamp::now()).await?;
     if let Some(write) = host.stand_in(&node, room, Timestamp::now()) {
         write.send(api).await?;
     }

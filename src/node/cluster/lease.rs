@@ -43,7 +43,7 @@ fn keep_renewing(remote: &Remote, name: &str, uid: &Mutex<String>, last_turn: &W
     while let Some(turn) = last_turn.upgrade().map(|turn| *lock(&turn)) {
         let (began, owner) = (Uptime::now(), super::owner(name, &lock(uid)));
         let renewed = if began.since(turn) < HUNG_AFTER {
-            smol::future::block_on(renew(remote, name, owner, held.take(), remote.now()))
+            smol::future::block_on(renew_again(remote, name, owner, held.take()))
         } else {
             Err(Failure::new(500, "the agent is not responding"))
         };
@@ -64,36 +64,56 @@ fn keep_renewing(remote: &Remote, name: &str, uid: &Mutex<String>, last_turn: &W
     }
 }
 
-/// `owner` refers to the Node. `held` is the last renewal's result, which saves a read.
-pub async fn renew(
-    api: &dyn Api,
-    name: &str,
+/// What this agent last wrote.
+struct Held {
     owner: Option<Value>,
-    held: Option<Object>,
-    now: Timestamp,
-) -> Reply<Object> {
+    renewed: Timestamp,
+    /// Whether the server has been told to keep no `managedFields`, which would be half of every answer.
+    is_bare: bool,
+}
+
+/// Renewals are nearly all of an idle node's traffic, so one that follows a success sends only the time.
+async fn renew_again(remote: &Remote, name: &str, owner: Option<Value>, held: Option<Held>) -> Reply<Held> {
+    if let Some(held) = held.filter(|held| held.owner == owner) {
+        let renewed = renew_time(Some(held.renewed), remote.now());
+        let mut patch = json!({"spec": {"renewTime": renewed.to_micro_time()}});
+        if !held.is_bare {
+            patch["metadata"] = json!({"managedFields": [{}]});
+        }
+        match remote.patch_briefly(&LEASES.named(NAMESPACE, name), &patch).await {
+            Ok(()) => return Ok(Held { owner, renewed, is_bare: true }),
+            Err(failure @ Failure { code: 0 | Failure::TOO_MANY_REQUESTS, .. }) => return Err(failure),
+            // The long way makes a lease that has gone, and learns the reason for any other refusal.
+            Err(_) => {}
+        }
+    }
+    let renewed = renew(remote, name, owner.clone(), remote.now()).await?;
+    Ok(Held { owner, renewed, is_bare: false })
+}
+
+/// Writes the whole lease, and returns the time in it. `owner` refers to the Node.
+pub async fn renew(api: &dyn Api, name: &str, owner: Option<Value>, now: Timestamp) -> Reply<Timestamp> {
     let at = LEASES.named(NAMESPACE, name);
-    let held = match held {
-        Some(lease) => Some(lease),
-        None => match api.get(&at).await {
-            Err(Failure { code: Failure::NOT_FOUND, .. }) => None,
-            found => Some(found?),
-        },
+    let found = match api.get(&at).await {
+        Err(Failure { code: Failure::NOT_FOUND, .. }) => None,
+        found => Some(found?),
     };
     let new = || json!({"apiVersion": LEASES.api_version, "kind": "Lease", "metadata": {"name": name}});
-    let mut lease = held.as_ref().map_or_else(new, Object::to_value);
-    let renew_time = renew_time(&lease, now).to_micro_time();
-    lease["spec"] = json!({"holderIdentity": name, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": renew_time});
+    let mut lease = found.as_ref().map_or_else(new, Object::to_value);
+    let renewed = renew_time(lease["spec"]["renewTime"].as_str().and_then(Timestamp::parse), now);
+    let time = renewed.to_micro_time();
+    lease["spec"] = json!({"holderIdentity": name, "leaseDurationSeconds": DURATION_SECONDS, "renewTime": time});
     if let Some(owner) = owner {
         lease["metadata"]["ownerReferences"] = vec![owner].into();
     }
-    if held.is_some() { api.update(&at, &lease).await } else { api.create(&LEASES.within(NAMESPACE), &lease).await }
+    let all = LEASES.within(NAMESPACE);
+    if found.is_some() { api.update(&at, &lease) } else { api.create(&all, &lease) }.await.map(|_| renewed)
 }
 
 /// Kubernetes overlooks a renewal that is not later than the last. After a clock went back, it would take the node for
 /// dead and evict its pods.
-fn renew_time(lease: &Value, now: Timestamp) -> Timestamp {
-    let Some(last) = lease["spec"]["renewTime"].as_str().and_then(Timestamp::parse) else { return now };
+fn renew_time(last: Option<Timestamp>, now: Timestamp) -> Timestamp {
+    let Some(last) = last else { return now };
     let nanos = last.nanos + 1000;
     now.max(Timestamp { seconds: last.seconds + i64::from(nanos / 1_000_000_000), nanos: nanos % 1_000_000_000 })
 }
@@ -115,14 +135,16 @@ mod tests {
             ("2030-01-01T00:00:00.000000Z", "2030-01-01T00:00:00.000001Z"),
             ("2040-01-01T00:00:00.999999Z", "2040-01-01T00:00:01.000000Z"),
         ] {
-            assert_eq!(renew_time(&json!({"spec": {"renewTime": last}}), now).to_micro_time(), want);
+            assert_eq!(renew_time(Timestamp::parse(last), now).to_micro_time(), want);
         }
     }
 
-    #[test]
-    fn a_renewal_allocates_no_more_than_recorded() {
-        let server = Server::start(SelfSigned::new("api.test", |_| ()).server(&[]), |request| match &*request.method {
+    /// A server that has no lease to give, and answers a patch with `patched`.
+    fn server(patched: u16) -> (Server, Remote) {
+        let tls = SelfSigned::new("api.test", |_| ()).server(&[]);
+        let server = Server::start(tls, move |request| match &*request.method {
             "GET" => Reply::with(404, &[], b"{}"),
+            "PATCH" => Reply::with(patched, &[], b"k8s\0"),
             _ => Reply::with(200, &[], &request.body),
         });
         let cluster = json!({"server": format!("https://{}", server.address()), "insecure-skip-tls-verify": true});
@@ -132,11 +154,30 @@ mod tests {
             "clusters": [{"name": "c", "cluster": cluster}],
         });
         let remote = Remote::new(Kubeconfig::parse(config.to_string().as_bytes(), "/".as_ref()).unwrap());
-        let remote = remote.blocking(INTERVAL);
-        let (owner, mut held) = (json!({"apiVersion": "v1", "kind": "Node", "name": "n", "uid": "1"}), None);
-        assert_allocates_at_most(175, || {
-            held = Some(block_on(renew(&remote, "n", Some(owner.clone()), held.take(), Timestamp::now())).unwrap());
-        });
-        assert_eq!(server.requests().last().unwrap().method, "PUT");
+        (server, remote.blocking(Duration::from_secs(120)))
+    }
+
+    fn renewed(remote: &Remote, uid: &str, held: Option<Held>) -> Option<Held> {
+        Some(block_on(renew_again(remote, "n", super::super::owner("n", uid), held)).unwrap())
+    }
+
+    #[test]
+    fn the_whole_lease_is_written_at_first_for_a_new_node_and_when_it_has_gone() {
+        for (patched, uids, want) in [
+            (200, &["1", "1", "2", "2"][..], "GET POST PATCH GET POST PATCH"),
+            (404, &["1", "1"], "GET POST PATCH GET POST"),
+        ] {
+            let (server, remote) = server(patched);
+            uids.iter().fold(None, |held, uid| renewed(&remote, uid, held));
+            assert_eq!(Vec::from_iter(server.requests().into_iter().map(|request| request.method)).join(" "), want);
+        }
+    }
+
+    #[test]
+    fn a_renewal_allocates_no_more_than_recorded() {
+        let ((server, remote), mut held) = (server(200), None);
+        assert_allocates_at_most(175, || held = renewed(&remote, "1", held.take()));
+        let patch: Value = serde_json::from_slice(&server.requests().last().unwrap().body).unwrap();
+        assert_eq!(patch, json!({"spec": {"renewTime": held.unwrap().renewed.to_micro_time()}}));
     }
 }
