@@ -176,7 +176,7 @@ mod tests {
     #[test]
     fn a_renewal_allocates_no_more_than_recorded() {
         let ((server, remote), mut held) = (server(200), None);
-        assert_allocates_at_most(175, || held = renewed(&remote, "1", held.take()));
+        assert_allocates_at_most(80, || held = renewed(&remote, "1", held.take()));
         let patch: Value = serde_json::from_slice(&server.requests().last().unwrap().body).unwrap();
         assert_eq!(patch, json!({"spec": {"renewTime": held.unwrap().renewed.to_micro_time()}}));
     }
