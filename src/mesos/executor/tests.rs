@@ -204,8 +204,8 @@ fn an_agent_cannot_make_tasks_or_updates_pile_up() {
     let mut executor = Bench::new(Limits::default()).executor;
     for number in 0..6000 {
         let name = number.to_string();
-        let pod =
-            if number <= MAX_TASKS { task_pod(json!({"metadata": {"name": name, "uid": name}})) } else { json!(0) };
+        let metadata = json!({"name": name, "uid": name, "annotations": {(crate::mesos::TASK_ID): name}});
+        let pod = if number <= MAX_TASKS { task_pod(json!({"metadata": metadata})) } else { json!(0) };
         executor.launch(&launch(&name, &pod)["launch"]["task"], at(0));
     }
     let updates = &executor.updates.unacknowledged()["unacknowledged_updates"];
