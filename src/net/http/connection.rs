@@ -15,8 +15,8 @@ use rustls::{ClientConnection, StreamOwned};
 use ureq::unversioned::resolver::{ResolvedSocketAddrs, Resolver};
 use ureq::unversioned::transport::{Buffers, ConnectionDetails, Connector, NextTimeout, ShutdownHandle, Transport};
 
-use super::{Options, buffers};
 use super::proxy::{Server, bare};
+use super::{Options, buffers};
 use crate::net::tls::{self, Identity, Trust};
 use crate::sys::clock::Uptime;
 use crate::sys::lock;

@@ -5,8 +5,8 @@ use serde_json::Value;
 use super::create::{TEMPLATE_GENERATION, template_generation};
 use super::{Planner, annotations, delete, normalise, pods};
 use crate::api::{self, Reply};
-use crate::model::{defaults, gates, validate};
-use crate::store::{ERASE, Write, tree};
+use crate::model::{FromJson, PodStatus, defaults, gates, validate};
+use crate::store::{ERASE, Write, refuse, tree};
 
 impl Planner<'_> {
     pub(super) fn update(&mut self) -> Reply<()> {
@@ -64,6 +64,18 @@ impl Planner<'_> {
             "ephemeralcontainers" => validate::ephemeral_containers(&new, old),
             _ => validate::update(&new, old),
         })?;
+        // Kubernetes stores any text as a phase, but the controllers here could then no longer read the pod.
+        if kind == "Pod"
+            && part == "status"
+            && let Err(error) = PodStatus::read(&new["status"])
+        {
+            return Err(refuse::invalid_field(
+                self.resource(),
+                &self.name,
+                "status",
+                &format!("Invalid value: {error}"),
+            ));
+        }
         self.plan.after = new;
         if kind == "Service" && part.is_empty() {
             self.allocate()?;

@@ -72,6 +72,11 @@ fn a_port_is_held_until_its_pod_has_gone_or_finished() {
     bench.report(&at(&PODS, "b"), json!({"phase": "Succeeded"}));
     assert_eq!((bind("c"), bound_to(&bench, "n")), (201, vec!["b".into(), "c".into()]));
     assert_eq!(bench.patch(&at(&PODS, "b").sub("status"), &json!({"status": {"phase": "Running"}})), 409);
+    for unreadable in
+        [json!({"phase": "Z\r"}), json!({"containerStatuses": [{"name": "main", "user": {"linux": {"uid": -1}}}]})]
+    {
+        assert_eq!(bench.patch(&at(&PODS, "c").sub("status"), &json!({ "status": unreadable })), 422);
+    }
 }
 
 #[test]
