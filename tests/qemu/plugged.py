@@ -27,6 +27,7 @@ KERNEL_ARGUMENTS = [
     "norandmaps mitigations=off init_on_alloc=0 randomize_kstack_offset=0 transparent_hugepage=never",
     "cryptomgr.notests audit=0 lsm=capability nowatchdog",
 ]
+MAC = "52:54:00:12:34:56"
 MODULES = "overlay veth bridge br_netfilter nf_tables nft_chain_nat nft_nat nft_masq nft_ct nf_conntrack_netlink"
 
 
@@ -57,7 +58,7 @@ class Plugged(Machine):
             ("-netdev", lan.NETDEV),
             ("-device", "virtio-serial-pci"),
             ("-device", "virtserialport,chardev=link"),
-            ("-device", "virtio-net-pci,netdev=lan,romfile="),
+            ("-device", f"virtio-net-pci,netdev=lan,romfile=,mac={MAC}"),
             ("-device", "vmgenid"),  # tells the kernel to draw new random numbers
             ("-kernel", system / "kernel"),
             ("-initrd", folder / "initramfs"),
@@ -66,6 +67,8 @@ class Plugged(Machine):
         self.command = [*TARGET.qemu_system.split(), "-nodefaults", *(str(word) for pair in options for word in pair)]
 
     def boot_and_save(self) -> None:
+        # An ARP query that began while the guest was off would fail the first connection after it is back.
+        run("ip", "neighbour", "replace", lan.GUEST, "lladdr", MAC, "dev", lan.TAP, "nud", "permanent")
         self.launch([*self.command, "-qmp", f"unix:{self.monitor},server=on,wait=off"])
         self.answer()
         self.sh(f"modprobe -a {MODULES}; mkfifo {REPORTS}; sleep 99999 <>{REPORTS} &")
