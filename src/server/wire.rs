@@ -12,6 +12,7 @@ use smol::lock::Mutex;
 
 /// The most that is read, or sent in a frame, at a time: one TLS record.
 pub const PIECE_BYTES: usize = 16 << 10;
+const MAX_DISCARDED: usize = 32 << 20;
 
 pub trait Io: AsyncRead + AsyncWrite + Unpin {}
 
@@ -54,9 +55,11 @@ impl Wire {
         take(&mut self.input, count)
     }
 
-    /// Discards input until the peer hangs up.
+    /// Discards input until the peer hangs up, or has sent more than any honest client would.
     pub async fn drain(&mut self) {
-        while self.fill().await {
+        let mut discarded = 0;
+        while discarded < MAX_DISCARDED && self.fill().await {
+            discarded += self.input.len();
             self.input.clear();
         }
     }

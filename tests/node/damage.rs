@@ -24,8 +24,11 @@ const HARMS: [Harm; 4] = [Harm::Empty, Harm::Truncated, Harm::Garbage, Harm::Fol
 fn damage(node: &mut TestNode, path: &Path, harm: Harm) {
     println!("{harm:?}: {}", path.display());
     reboot(node);
-    let whole = if path.is_dir() { Vec::new() } else { fs::read(path).unwrap() };
-    fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)).unwrap();
+    let whole = if path.is_file() { fs::read(path).unwrap() } else { Vec::new() };
+    // The reset takes this one away.
+    if !path.ends_with("images/held") {
+        fs::remove_file(path).or_else(|_| fs::remove_dir_all(path)).unwrap();
+    }
     match harm {
         Harm::Empty => fs::write(path, ""),
         Harm::Truncated => fs::write(path, &whole[..whole.len() * 2 / 5]),
