@@ -20,7 +20,7 @@ pub const SECCOMP: Target = Target {
 pub const LOG: Target = Target {
     name: "logs",
     run: log,
-    seeds: || seeds(&["2025-01-01T00:00:00.5Z stdout P a\n\0\02025-01-01T00:00:01Z stderr F b c\ndamaged\n"]),
+    seeds: || seeds(&["2025-01-01T00:00:00.5Z stdout P a\n\0\x002025-01-01T00:00:01Z stderr F b c\ndamaged\n"]),
 };
 
 pub const USERS: Target = Target {

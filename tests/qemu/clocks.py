@@ -16,7 +16,7 @@ from machine import DEADLINE, scratch
 from node import Node
 
 HOURS = 7200  # every deadline here, so that none really comes
-LAST_OF_32_BITS = 2**31 - 1  # 2038-01-19T03:14:07Z, and the latest that a 32-bit busybox can set
+LAST_OF_32_BITS = 2**31 - 1  # 2038-01-19T03:14:07Z
 JUNE_2031, JUNE_2021 = 1_938_038_400, 1_622_505_600  # midnights
 FOUR_OCLOCK = 4 * 3600
 NEVER_SET = 12 * 3600  # the kernel refuses a time that is less than its uptime
@@ -34,6 +34,11 @@ def set_clock(node: Node, seconds: int) -> None:
     # busybox complains of a failure, but exits with 0.
     complaint = node.guest.sh(f"date -s @{seconds} 2>&1 >/dev/null")
     assert not complaint, complaint
+
+
+def in_2038(node: Node) -> int:
+    """The second before 32 bits overflow. A 32-bit guest's own shell breaks after that, so it gets two hours less."""
+    return LAST_OF_32_BITS - (0 if node.guest.sh("uname -m").strip().endswith("64") else HOURS)
 
 
 def workloads() -> list[dict[str, Any]]:
@@ -140,11 +145,13 @@ def test_no_jump_of_the_clock_fires_a_deadline(node: Node) -> None:
             api.kubectl("annotate", "pods,jobs,deployments", "--all", "--overwrite", f"look-again={due}")
             assert api.standing() == expected
 
-        set_clock(node, LAST_OF_32_BITS)
+        latest = in_2038(node)
+        set_clock(node, latest)
         api.await_witness("InvalidSchedule", "2038")
         node.run("beyond", "sleep 2; echo fine")
         stamp = api.kubectl("logs", "beyond-guest", "--timestamps")
-        assert "2038-01-19T03:14:08" < stamp < "2039" and stamp.endswith("Z fine\n"), stamp
+        earliest = time.strftime("%Y-%m-%dT%H:%M:%S", time.gmtime(latest + 1))
+        assert earliest < stamp < "2039" and stamp.endswith("Z fine\n"), stamp
         assert expected.items() <= api.standing().items()
         api.kubectl("delete", "pod/leaving", "--grace-period=1", f"--timeout={DEADLINE}s")
 
@@ -176,7 +183,7 @@ def test_a_certificate_error_names_the_clock(node: Node) -> None:
     with own_clock(node), scratch() as folder, tls_server(folder) as port:
         for seconds, said in (
             (NEVER_SET, "this machine's clock says 1970-01-01"),
-            (LAST_OF_32_BITS, "this machine's clock says 2038-01-19"),
+            (in_2038(node), "this machine's clock says 2038-01-19"),
             (int(time.time()) + 3600, "not from a trusted authority"),
         ):
             set_clock(node, seconds)
