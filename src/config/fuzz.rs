@@ -17,8 +17,13 @@ const SYNTAX: [&[u8]; 5] = [
 ];
 
 fn run(input: &[u8]) {
-    let origin =
-        Origin { shown: "f", node_name: "n", is_file: !input.len().is_multiple_of(4), has_store: true, ..Origin::default() };
+    let origin = Origin {
+        shown: "f",
+        node_name: "n",
+        is_file: !input.len().is_multiple_of(4),
+        has_store: true,
+        ..Origin::default()
+    };
     for item in static_pod::read(&origin, input).map(|contents| contents.items).unwrap_or_default() {
         let json = match &item {
             Item::Pod(pod) => pod.json(),
