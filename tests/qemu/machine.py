@@ -70,7 +70,8 @@ class Machine:
         raise AssertionError(f"the guest stopped before it said {pattern!r}")
 
     def answer(self) -> tuple[int, str]:
-        code, output = self.read_until(r"@@ (\d+) (\S*)\r?\n").groups()
+        # Only base64 may follow, since a console can echo the text of `serve` itself.
+        code, output = self.read_until(r"@@ (\d+) ([\w+/=]*)\r?\n").groups()
         return int(code), base64.b64decode(output).decode(errors="replace")
 
     def attempt(self, script: str) -> tuple[int, str]:
