@@ -147,9 +147,10 @@ fn low_memory_evicts_the_pod_furthest_beyond_its_request_and_keeps_new_ones_out(
     wait_for_ready(&node, "small");
     add_workload(&node, "Deployment", "greedy", running(&writing("/dev/shm/a", 45)));
 
-    let (message, is_disruption) = evicted(&node, "greedy");
-    assert!(message.starts_with("The node was low on resource: memory. Threshold quantity: 115Mi, available: "));
-    assert!(message.ends_with(", request is 0, has larger consumption of memory. ") && is_disruption, "{message}");
+    // Its ReplicaSet deletes the failed pod at once, so only events tell of it.
+    node.wait_for_event("Evicted", "The node was low on resource: memory. Threshold quantity: 115Mi, available: ");
+    node.wait_for_event("Evicted", ", request is 0, has larger consumption of memory.");
+    node.wait_for_event("FailedPod", "Removing pod greedy-");
     node.wait_for_event("EvictionThresholdMet", "Attempting to reclaim memory");
     node.wait_for_event("NodeHasInsufficientMemory", "");
     node.wait_for_event("FailedScheduling", "untolerated taint {node.kubernetes.io/memory-pressure: }");
