@@ -8,7 +8,7 @@ use serde_json::json;
 
 use crate::harness::image::{Image, Layer};
 use crate::harness::registry::{self, Mood, Registry};
-use crate::harness::{NODE_IP, Process, TestNode, eventually, pod_manifest, wait_until};
+use crate::harness::{NODE_IP, Process, TestNode, eventually, wait_until};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Harm {
@@ -184,11 +184,7 @@ fn a_lock_that_outlasts_its_agent_by_a_moment_does_not_refuse_the_next() {
 #[test]
 fn a_lost_folder_of_the_store_stops_no_pod_even_on_a_read_only_disk() {
     let mut node = TestNode::started();
-    let mut template = pod_manifest("web", json!({"containers": [{"sh": "exec sleep 1000"}]}));
-    template = json!({"metadata": {"labels": {"app": "web"}}, "spec": template["spec"]});
-    let spec = json!({"selector": {"matchLabels": {"app": "web"}}, "template": template});
-    let web = json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec});
-    node.write_manifest("web.json", web.to_string());
+    node.add_workload("Deployment", "web", json!({"containers": [{"sh": "exec sleep 1000"}]}));
     let running = |node: &TestNode| {
         let mut pods = node.pods().into_iter().filter(|pod| pod["status"]["phase"] == "Running");
         pods.next().map(|pod| pod["metadata"]["uid"].clone()).ok_or_else(|| "none".to_owned())
@@ -210,14 +206,11 @@ fn a_lost_folder_of_the_store_stops_no_pod_even_on_a_read_only_disk() {
     node.kill();
     for path in [store.join("pods"), store] {
         spoil(&path);
-        let mount = |node: &TestNode, script| {
-            Process::spawn(node.program("sh").args(["-c", script]).arg(node.state_dir())).wait().success()
-        };
-        mount(&node, "mount --rbind $0 $0 && mount -o remount,bind,ro $0");
+        node.shell("mount --rbind $0 $0 && mount -o remount,bind,ro $0");
         node.start();
         assert!(wait_for_notice(&node, "DamagedFile", &path).contains("It stays where it is"));
         node.kill();
-        mount(&node, "umount --lazy $0");
+        node.shell("umount --lazy $0");
     }
     node.start();
 }

@@ -9,16 +9,12 @@ use serde_json::{Value, json};
 
 use crate::harness::image::{Image, Layer};
 use crate::harness::registry::{Mood, NAME, Registry};
-use crate::harness::{Process, TestNode, container_status, eventually, pod_manifest, wait_until};
+use crate::harness::{Process, TestNode, container_status, eventually, wait_until};
 
 const IDLE: &str = "exec sleep 1000";
 
 /// Runs a script on the node, with the state folder as `$0`.
 #[track_caller]
-fn shell(node: &TestNode, script: &str) -> String {
-    Process::spawn(node.program("sh").args(["-c", script]).arg(node.state_dir())).wait().success()
-}
-
 fn with_flags(flags: &[&str]) -> TestNode {
     let mut node = TestNode::new();
     node.flags.extend(flags.iter().map(ToString::to_string));
@@ -28,7 +24,7 @@ fn with_flags(flags: &[&str]) -> TestNode {
 /// A started node whose state folder and logs are on a file system of 32 MiB.
 fn on_small_disk(flags: &[&str]) -> TestNode {
     let mut node = with_flags(flags);
-    shell(&node, "mkdir $0 && mount -t tmpfs -o size=32m,nr_inodes=2000 disk $0");
+    node.shell("mkdir $0 && mount -t tmpfs -o size=32m,nr_inodes=2000 disk $0");
     node.start();
     wait_for_reserve(&node);
     node
@@ -41,13 +37,13 @@ fn wait_for_reserve(node: &TestNode) {
 fn remove_disk(mut node: TestNode) {
     node.coracle(&["reset"]).success();
     node.wait_for_exit();
-    shell(&node, "umount $0");
+    node.shell("umount $0");
 }
 
 fn fill_disk(node: &TestNode) {
     // A tmpfs makes folders without blocks, so its inodes must go too.
     let script = "mkdir -p $0/filler; cd $0/filler; cat /dev/zero >> bytes; while true > $$.$((i += 1)); do :; done";
-    shell(node, script);
+    node.shell(script);
 }
 
 fn check_now(node: &mut TestNode) {
@@ -56,21 +52,6 @@ fn check_now(node: &mut TestNode) {
 }
 
 /// A pod in the manifest folder is static, and never evicted. A workload's is not.
-fn add_workload(node: &TestNode, kind: &str, name: &str, spec: Value) {
-    let labels = json!({"app": name});
-    let mut template = json!({"metadata": {"labels": labels}, "spec": pod_manifest(name, spec)["spec"]});
-    let (version, spec) = if kind == "Deployment" {
-        ("apps/v1", json!({"selector": {"matchLabels": labels}, "template": template}))
-    } else {
-        template["spec"]["restartPolicy"] = "Never".into();
-        let job = json!({"backoffLimit": 0, "template": template});
-        let later = json!({"schedule": "0 0 1 1 *", "suspend": true, "jobTemplate": {"spec": job}});
-        ("batch/v1", if kind == "Job" { job } else { later })
-    };
-    let object = json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec});
-    node.write_manifest(&format!("{name}.json"), object.to_string());
-}
-
 fn pods_of(node: &TestNode, app: &str) -> Vec<Value> {
     node.pods().into_iter().filter(|pod| pod["metadata"]["labels"]["app"] == app).collect()
 }
@@ -140,12 +121,12 @@ fn low_memory_evicts_the_pod_furthest_beyond_its_request_and_keeps_new_ones_out(
     let mut modest = running(&writing("/dev/shm/a", 60));
     modest["containers"][0]["resources"] = json!({"requests": {"memory": "80Mi"}});
     node.add_pod("static", running(&writing("/dev/shm/a", 50)));
-    add_workload(&node, "Job", "modest", modest);
-    add_workload(&node, "Job", "small", running(&writing("/dev/shm/a", 1)));
+    node.add_workload("Job", "modest", modest);
+    node.add_workload("Job", "small", running(&writing("/dev/shm/a", 1)));
     node.wait_for_log("static", "main", "ready");
     wait_for_ready(&node, "modest");
     wait_for_ready(&node, "small");
-    add_workload(&node, "Deployment", "greedy", running(&writing("/dev/shm/a", 45)));
+    node.add_workload("Deployment", "greedy", running(&writing("/dev/shm/a", 45)));
 
     // Its ReplicaSet deletes the failed pod at once, so only events tell of it.
     node.wait_for_event("Evicted", "The node was low on resource: memory. Threshold quantity: 115Mi, available: ");
@@ -156,7 +137,7 @@ fn low_memory_evicts_the_pod_furthest_beyond_its_request_and_keeps_new_ones_out(
     node.wait_for_event("FailedScheduling", "untolerated taint {node.kubernetes.io/memory-pressure: }");
     let mut bound = running(IDLE);
     bound["nodeName"] = "test".into();
-    add_workload(&node, "Job", "bound", bound);
+    node.add_workload("Job", "bound", bound);
     assert_eq!(evicted(&node, "bound").0, "Pod was rejected: The node had condition: [MemoryPressure]. ");
     node.add_pod("late", running(IDLE));
     node.wait_for_phase("late", "Running");
@@ -175,7 +156,7 @@ fn a_soft_threshold_from_a_kubelet_configuration_grants_a_grace_period() {
         "volumes": [{"name": "host", "hostPath": {"path": node.files()}}],
         "containers": [{"sh": script, "volumeMounts": [{"name": "host", "mountPath": "/host"}]}],
     });
-    add_workload(&node, "Job", "slow", spec);
+    node.add_workload("Job", "slow", spec);
     wait_for_ready(&node, "slow");
     let config = json!({
         "apiVersion": "kubelet.config.k8s.io/v1beta1", "kind": "KubeletConfiguration", "evictionMaxPodGracePeriod": 90,
@@ -208,12 +189,12 @@ fn a_pod_is_evicted_for_outgrowing_its_own_limits() {
     };
     let (mut other, noise) = (limited(IDLE), |path: &str| writing(path, 3).replace("zero", "urandom"));
     other["name"] = "other".into();
-    add_workload(&node, "Job", "within", volume(json!({"sizeLimit": "2Mi"}), limited(&writing("/work/a", 1))));
+    node.add_workload("Job", "within", volume(json!({"sizeLimit": "2Mi"}), limited(&writing("/work/a", 1))));
     wait_for_ready(&node, "within");
-    add_workload(&node, "Job", "volume", volume(json!({"sizeLimit": "1Mi"}), json!({"sh": noise("/work/a")})));
-    add_workload(&node, "Job", "total", volume(json!({}), limited(&noise("/work/a"))));
-    add_workload(&node, "Job", "layer", json!({"containers": [limited(&noise("/a")), other]}));
-    add_workload(&node, "Job", "logs", json!({"containers": [limited(&format!("head -c 3M /dev/urandom; {IDLE}"))]}));
+    node.add_workload("Job", "volume", volume(json!({"sizeLimit": "1Mi"}), json!({"sh": noise("/work/a")})));
+    node.add_workload("Job", "total", volume(json!({}), limited(&noise("/work/a"))));
+    node.add_workload("Job", "layer", json!({"containers": [limited(&noise("/a")), other]}));
+    node.add_workload("Job", "logs", json!({"containers": [limited(&format!("head -c 3M /dev/urandom; {IDLE}"))]}));
     let total = "Pod ephemeral local storage usage exceeds the total limit of containers 2Mi. ";
     for (app, want) in [
         ("volume", "Usage of EmptyDir volume \"work\" exceeds the limit \"1Mi\". "),
@@ -250,13 +231,13 @@ fn collection_takes_the_oldest_unwanted_images_even_from_a_full_disk() {
     node.import("127.0.0.1:5000/imported:1", &bulky("imported"));
     let [_, of_pod, of_cron, ..] = ["earlier", "pod", "cron", "old", "new"].map(|name| pull(&node, name));
     // As the first release wrote its records.
-    shell(&node, "sed -i 's/\"pulled\":true,//' $(grep -l /earlier: $0/images/records/*)");
+    node.shell("sed -i 's/\"pulled\":true,//' $(grep -l /earlier: $0/images/records/*)");
     node.add_pod(
         "waiting",
         json!({"initContainers": [{"name": "first", "sh": IDLE}], "containers": [{"image": of_pod}]}),
     );
-    add_workload(&node, "CronJob", "yearly", json!({"containers": [{"image": of_cron}]}));
-    wait_until("the CronJob", || shell(&node, "ls $0/store/cronjobs 2>&1 || true").contains("yearly.json\n"));
+    node.add_workload("CronJob", "yearly", json!({"containers": [{"image": of_cron}]}));
+    wait_until("the CronJob", || node.shell("ls $0/store/cronjobs 2>&1 || true").contains("yearly.json\n"));
     node.wait_for_pod("waiting", "started", |pod| container_status(pod, "first")["state"]["running"].is_object());
 
     // A little over 19 MiB is in use, and one image less is below both.
@@ -271,7 +252,7 @@ fn collection_takes_the_oldest_unwanted_images_even_from_a_full_disk() {
     node.wait_for_event("ImageCollected", "/new:1");
     node.wait_for_event("FreeDiskSpaceFailed", "Delete files, claims or imported images");
     assert_eq!(stored(&node), "cron earlier imported pod");
-    assert_eq!(shell(&node, "ls $0/images/layers").lines().count(), 4);
+    assert_eq!(node.shell("ls $0/images/layers").lines().count(), 4);
     remove_disk(node);
 }
 
@@ -305,7 +286,7 @@ fn a_shutdown_collects_no_image_of_a_pod_that_has_stopped() {
 
     let mut stop = Process::spawn(&mut node.command(&["stop"]));
     wait_until("the first pod to stop", || node.pod("quick").is_none());
-    shell(&node, "head -c 26M /dev/zero > $0/filler");
+    node.shell("head -c 26M /dev/zero > $0/filler");
     node.wait_for_event("EvictionThresholdMet", "ephemeral-storage");
     node.exec("slow", "main", "touch /go");
     stop.wait().success();
@@ -320,7 +301,7 @@ fn a_shutdown_collects_no_image_of_a_pod_that_has_stopped() {
 fn with_a_source_silent_unused_images_still_go_before_a_pod() {
     let mut node = on_small_disk(&["--minimum-image-ttl-duration=0s"]);
     pull(&node, "unused");
-    add_workload(&node, "Job", "writer", running(&writing("/a", 16)));
+    node.add_workload("Job", "writer", running(&writing("/a", 16)));
     wait_for_ready(&node, "writer");
     // About 12 MiB is free, and 15 MiB without the image.
     node.flags.extend(["--eviction-hard=nodefs.available<13Mi", "--manifest-url=http://127.0.0.1:1"].map(String::from));
@@ -352,13 +333,13 @@ fn a_newer_image_that_the_disk_does_not_take_keeps_no_container_down() {
         let _registry = Registry::start(&node, &newer, Mood::Willing);
         if is_read_only {
             node.kill();
-            shell(&node, "mount -o remount,bind,ro $0");
+            node.shell("mount -o remount,bind,ro $0");
             node.start();
         }
         crash(&node, "app", 1);
         node.wait_for_event("UsingCachedImage", "the disk does not take the new one");
         node.exec("app", "main", "test -e /old").success();
-        shell(&node, "mount -o remount,bind,rw $0");
+        node.shell("mount -o remount,bind,rw $0");
         if !is_read_only {
             node.add_pod("new", json!({"containers": [{"image": NAME, "imagePullPolicy": "Always", "sh": IDLE}]}));
             let waits = |pod: &Value| container_status(pod, "main")["state"]["waiting"]["message"].to_string();
@@ -374,15 +355,15 @@ fn a_short_disk_loses_images_and_dead_logs_before_the_pod_that_fills_it() {
     pull(&node, "unused");
     node.add_pod("done", json!({"restartPolicy": "Never", "containers": [{"sh": "head -c 2200K /dev/zero"}]}));
     node.wait_for_phase("done", "Succeeded");
-    add_workload(&node, "Job", "quiet", running(&writing("/a", 2)));
-    add_workload(&node, "Job", "writer", running(&writing("/a", 16)));
+    node.add_workload("Job", "quiet", running(&writing("/a", 2)));
+    node.add_workload("Job", "writer", running(&writing("/a", 16)));
     wait_for_ready(&node, "quiet");
     wait_for_ready(&node, "writer");
     // About 8 MiB is free, and 13 MiB without the image and the log.
     node.flags.push("--eviction-hard=imagefs.available<12Mi".into());
     check_now(&mut node);
     node.wait_for_event("NodeHasDiskPressure", "");
-    wait_until("the dead log to go", || shell(&node, "ls $0/logs/*done*/main").is_empty());
+    wait_until("the dead log to go", || node.shell("ls $0/logs/*done*/main").is_empty());
     assert_eq!(stored(&node), "");
     status_in(&node, "writer", "Running");
 
@@ -393,9 +374,9 @@ fn a_short_disk_loses_images_and_dead_logs_before_the_pod_that_fills_it() {
     status_in(&node, "quiet", "Running");
 
     // Pressure keeps no pod from returning, and one that cannot cure it is left alone.
-    add_workload(&node, "Deployment", "web", running(&writing("/a", 2)));
+    node.add_workload("Deployment", "web", running(&writing("/a", 2)));
     node.flags.truncate(2);
-    wait_until("the room to return", || shell(&node, "find $0/pods -size +10M || true").is_empty());
+    wait_until("the room to return", || node.shell("find $0/pods -size +10M || true").is_empty());
     check_now(&mut node);
     wait_for_ready(&node, "web");
     node.coracle(&["stop"]).success();
@@ -424,7 +405,7 @@ fn on_a_full_disk_pods_run_restart_and_can_be_deleted_and_all_recovers() {
     let node = on_small_disk(&[]);
     // Its log takes whatever room is freed.
     node.add_pod("app", running(CHATTY));
-    add_workload(&node, "Deployment", "web", running(&format!("echo ready; {IDLE}")));
+    node.add_workload("Deployment", "web", running(&format!("echo ready; {IDLE}")));
     node.wait_for_log("app", "main", "500");
     wait_for_ready(&node, "web");
     fill_disk(&node);
@@ -438,9 +419,9 @@ fn on_a_full_disk_pods_run_restart_and_can_be_deleted_and_all_recovers() {
     fill_disk(&node);
     fs::remove_file(node.manifests().join("web.json")).unwrap();
     wait_until("the Deployment's pod to go", || pods_of(&node, "web").is_empty());
-    assert_eq!(shell(&node, "find $0/store -name '*web*'"), "");
+    assert_eq!(node.shell("find $0/store -name '*web*'"), "");
 
-    shell(&node, "rm -r $0/filler");
+    node.shell("rm -r $0/filler");
     node.wait_for_phase("new", "Running");
     node.wait_for_log("app", "main", "500");
     wait_for_reserve(&node);
@@ -454,12 +435,12 @@ fn on_a_read_only_disk_a_container_restarts_and_all_recovers() {
     wait_until("the trap", || node.exec("app", "main", "test -e /up").code == 0);
     // The first agent of a state folder has a file open for writing.
     node.kill();
-    shell(&node, "mount -o remount,bind,ro $0");
+    node.shell("mount -o remount,bind,ro $0");
     node.start();
     node.add_pod("new", running(IDLE));
     node.wait_for_event("Failed", &format!("The disk at {} is read-only", node.state_dir().display()));
     crash(&node, "app", 1);
-    shell(&node, "mount -o remount,bind,rw $0");
+    node.shell("mount -o remount,bind,rw $0");
     node.wait_for_phase("new", "Running");
     node.exec("app", "main", "echo again > /proc/1/fd/1").success();
     node.wait_for_log("app", "main", "again");
@@ -502,6 +483,6 @@ fn by_default_a_pod_gets_a_quarter_of_the_process_ids() {
         node.add_pod("app", running(IDLE));
         node.wait_for_phase("app", "Running");
         let limit = format!("cat {}/coracle-*/besteffort/pod*/pids.max", own_cgroup(&node, "pids").0.display());
-        assert_eq!(shell(&node, &limit).trim(), want);
+        assert_eq!(node.shell(&limit).trim(), want);
     }
 }

@@ -188,15 +188,11 @@ fn a_node_that_is_alone_for_a_while_erases_nothing_of_pods_that_it_does_not_hear
 fn a_missing_folder_deletes_no_stored_object_and_holds_up_no_pod() {
     let mut node = TestNode::started();
     let variables = ["words", "absent"].map(|name| json!({"configMapRef": {"name": name, "optional": true}}));
-    let pod = pod_manifest("app", json!({"containers": [{"sh": "echo $WORD; exec sleep 1000", "envFrom": variables}]}));
-    let labels = json!({"app": "web"});
-    let spec =
-        json!({"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod["spec"]}});
-    let objects = json!({"apiVersion": "v1", "kind": "List", "items": [
-        {"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "words"}, "data": {"WORD": "ahoy"}},
-        {"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"name": "web"}, "spec": spec},
-    ]});
-    node.write_manifest("web.json", objects.to_string());
+    let words =
+        json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "words"}, "data": {"WORD": "ahoy"}});
+    node.write_manifest("words.json", words.to_string());
+    let spec = json!({"containers": [{"sh": "echo $WORD; exec sleep 1000", "envFrom": variables}]});
+    node.add_workload("Deployment", "web", spec);
     let has_spoken = |node: &TestNode| {
         let says_it =
             |pod: &Value| node.coracle(&["logs", pod["metadata"]["name"].as_str().unwrap()]).stdout == "ahoy\n";

@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from support import PKI, Doc, Node, Peer, pod_manifest, wait_for
+from support import PKI, Doc, Node, Peer, lab, pod_manifest, wait_for
 
 API_SERVER = ("127.0.0.1", 6443)
 
@@ -65,6 +65,13 @@ def kubeconfig(path: Path, user: Doc, cluster: Doc | None = None) -> Path:
     return path
 
 
+def config_for(peer: Peer, cluster: Doc) -> str:
+    """The flag that gives the node `coracle` its own credentials, and another way to the server."""
+    lab("kubeconfig", "coracle")
+    user = {"client-certificate": str(PKI / "node-coracle.crt"), "client-key": str(PKI / "node-coracle.key")}
+    return f"--kubeconfig={kubeconfig(peer.tmp / 'config', user, cluster)}"
+
+
 class Relay:
     """Passes connections on to the API server, directly or as an HTTP proxy, until the test's process ends."""
 
@@ -74,6 +81,7 @@ class Relay:
         self.proxy = proxy
         self.tunnels: list[str] = []
         self.cut = False
+        self.carried_bytes = 0
         self.connections: list[socket.socket] = []
         self.dead: set[socket.socket] = set()
         threading.Thread(target=self._accept, daemon=True).start()
@@ -110,6 +118,7 @@ class Relay:
     def _copy(self, source: socket.socket, sink: socket.socket) -> None:
         with contextlib.suppress(OSError):
             while (chunk := source.recv(65536)) and source not in self.dead:
+                self.carried_bytes += len(chunk)
                 sink.sendall(chunk)
             if source not in self.dead:
                 sink.shutdown(socket.SHUT_WR)

@@ -7,8 +7,8 @@ import stat
 from pathlib import Path
 
 import images
-from joining import Relay, items, kubeconfig, ready, running
-from support import PKI, Doc, Node, Peer, lab, pod_manifest, wait_for
+from joining import Relay, config_for, items, kubeconfig, ready, running, static_pod, write_manifest
+from support import Doc, Node, Peer, lab, pod_manifest, wait_for
 from web import EXAMPLES, in_pod, service, web_pod
 
 SLEEP = "exec sleep 1000"
@@ -69,12 +69,6 @@ def add_claim(peer: Peer, pod: Doc) -> None:
         peer.apply({"apiVersion": "v1", "kind": kind, "metadata": {"name": peer.namespace}, "spec": spec | modes})
     pod["spec"]["volumes"].append({"name": "d", "persistentVolumeClaim": {"claimName": peer.namespace}})
     pod["spec"]["containers"][0]["volumeMounts"].append({"name": "d", "mountPath": "/data"})
-
-
-def config_for(peer: Peer, cluster: Doc) -> str:
-    lab("kubeconfig", "coracle")
-    user = {"client-certificate": str(PKI / "node-coracle.crt"), "client-key": str(PKI / "node-coracle.key")}
-    return f"--kubeconfig={kubeconfig(peer.tmp / 'config', user, cluster)}"
 
 
 def test_a_deployment_runs_with_no_server_or_registry_and_reconciles(peer: Peer) -> None:
@@ -139,6 +133,28 @@ def test_a_deployment_runs_with_no_server_or_registry_and_reconciles(peer: Peer)
     wait_for("one pod to be kept", lambda: [key for key in kept(node) if key.startswith("Pod")] == [key_of(before)])
     peer.kubectl("delete", "deployment/app")
     wait_for("all that it needed to go", lambda: kept(node).keys() == {"Node"})
+
+
+def test_a_graceful_stop_keeps_mirrors_and_its_pods_return_with_no_server(peer: Peer) -> None:
+    node = peer.start_node()
+    pod = app(peer)
+    add_claim(peer, pod)
+    peer.apply(pod)
+    write_manifest(node, "static", static_pod(peer, "static"))
+    served, mirror = ready(peer, "pod/app"), ready(peer, "pod/static-coracle")
+    await_kept(node, key_of(served))
+
+    node.coracle("stop")
+    assert peer.get("pod/static-coracle")["metadata"]["uid"] == mirror["metadata"]["uid"]
+    assert peer.get("pod/app")["status"]["phase"] not in ("Succeeded", "Failed")
+    node.stop()
+    lab("apiserver", "stop")
+    try:
+        node.start(wait=False)
+        wait_for("both pods", lambda: running(node).keys() == {"app", "static-coracle"})
+        assert ask(peer, node, "app", "echo $(cat /words/word) $WORD $(cat /data/mark)") == "ahoy sesame here"
+    finally:
+        lab("apiserver", "start")
 
 
 def test_servers_that_hang_or_cannot_be_found_or_reached(peer: Peer) -> None:

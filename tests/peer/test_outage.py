@@ -3,8 +3,8 @@
 import json
 import time
 
-from joining import Relay, await_renewal, kubeconfig, ready, running, static_pod, write_manifest
-from support import PKI, Node, Peer, lab, pod_manifest, wait_for
+from joining import Relay, await_renewal, config_for, ready, running, static_pod, write_manifest
+from support import Node, Peer, lab, pod_manifest, wait_for
 
 SLEEP = "exec sleep 1000"
 
@@ -91,10 +91,7 @@ def test_a_container_restarts_with_its_files_while_the_server_is_down(peer: Peer
 
 
 def start_behind(peer: Peer, relay: Relay) -> Node:
-    lab("kubeconfig", "coracle")
-    user = {"client-certificate": str(PKI / "node-coracle.crt"), "client-key": str(PKI / "node-coracle.key")}
-    config = kubeconfig(peer.tmp / "relayed", user, {"server": f"https://{relay.address}"})
-    return peer.start_node(f"--kubeconfig={config}")
+    return peer.start_node(config_for(peer, {"server": f"https://{relay.address}"}))
 
 
 def test_a_load_balancer_hangs_up_on_quiet_watches(peer: Peer) -> None:

@@ -152,6 +152,11 @@ impl TestNode {
         output
     }
 
+    /// Runs a script on the node, with the state folder as `$0`.
+    pub fn shell(&self, script: &str) -> String {
+        Process::spawn(self.program("sh").args(["-c", script]).arg(self.state_dir())).wait().success()
+    }
+
     /// All that this node's agents have printed.
     pub fn agent_log(&self) -> String {
         let running = self.agent.as_ref().map(|agent| agent.stdout() + &agent.stderr());

@@ -40,6 +40,22 @@ impl TestNode {
         self.write_manifest(&format!("{name}.json"), pod_manifest(name, spec).to_string());
     }
 
+    /// A Deployment, a Job, or a CronJob that is suspended.
+    pub fn add_workload(&self, kind: &str, name: &str, spec: Value) {
+        let labels = json!({"app": name});
+        let mut template = json!({"metadata": {"labels": labels}, "spec": pod_manifest(name, spec)["spec"]});
+        let (version, spec) = if kind == "Deployment" {
+            ("apps/v1", json!({"selector": {"matchLabels": labels}, "template": template}))
+        } else {
+            template["spec"]["restartPolicy"] = "Never".into();
+            let job = json!({"backoffLimit": 0, "template": template});
+            let later = json!({"schedule": "0 0 1 1 *", "suspend": true, "jobTemplate": {"spec": job}});
+            ("batch/v1", if kind == "Job" { job } else { later })
+        };
+        let object = json!({"apiVersion": version, "kind": kind, "metadata": {"name": name}, "spec": spec});
+        self.write_manifest(&format!("{name}.json"), object.to_string());
+    }
+
     /// Removes the file that `add_pod` wrote, and waits until the pod has gone.
     #[track_caller]
     pub fn remove_pod(&self, name: &str) {
