@@ -32,6 +32,11 @@ pub fn provider() -> Arc<CryptoProvider> {
     PROVIDER.get_or_init(|| Arc::new(rustls::crypto::ring::default_provider())).clone()
 }
 
+/// P-256, as the kubelet's keys are. rcgen would choose P-384, which makes each handshake many times dearer.
+pub fn new_key() -> Result<rcgen::KeyPair, rcgen::Error> {
+    rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256)
+}
+
 /// For every configuration, in place of rustls's own, which panics on 32-bit musl after January 2038.
 #[derive(Debug)]
 pub struct WallClock;

@@ -9,6 +9,7 @@ use rcgen::{CertificateParams, DistinguishedName, DnType, KeyPair, SanType};
 use serde_json::{Value, json};
 
 use crate::api::{self, Api, Failure, Feed, Remote, Reply, Selector, Update};
+use crate::net::tls;
 use crate::sys::clock::timeout;
 use crate::sys::{Error, Result, sha256_hex};
 
@@ -34,7 +35,7 @@ pub async fn ask(
 ) -> Reply<(Vec<u8>, String)> {
     let own_key = match key {
         Some(key) => key,
-        None => key.insert(KeyPair::generate().map_err(cannot_sign)?),
+        None => key.insert(tls::new_key().map_err(cannot_sign)?),
     };
     let key_pem = own_key.serialize_pem();
     let verdict = request(api, &signing_request(node_name, purpose, own_key)?, wait).await?;

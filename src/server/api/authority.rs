@@ -12,6 +12,7 @@ use rcgen::{
 };
 use serde_json::Value;
 
+use crate::net::tls;
 use crate::server::https::timeless;
 use crate::sys::dirs::Dirs;
 use crate::sys::{Context, Error, Result, damage, files, sha256_hex};
@@ -34,7 +35,8 @@ impl Authority {
         if let Some(kept) = damage::load(&dirs.state, &path(dirs), MAX_FILE_BYTES, sequel, &Self::parse)? {
             return Ok(kept);
         }
-        let made = Self::generate().map_err(failed).context(|| "cannot make the API's credentials")?;
+        let made =
+            tls::new_key().and_then(Self::generate).map_err(failed).context(|| "cannot make the API's credentials")?;
         let (path, text) = (path(dirs), made.0.concat());
         let text = format!("{text}{CHECKSUM}{}\n", sha256_hex(text.as_bytes()));
         let folder = path.parent().map_or(Ok(()), files::create_dir_durable);
@@ -112,8 +114,7 @@ contexts:
         issue().map_err(failed).context(|| "cannot make a serving certificate")
     }
 
-    fn generate() -> Result<Self, rcgen::Error> {
-        let key = KeyPair::generate()?;
+    fn generate(key: KeyPair) -> Result<Self, rcgen::Error> {
         let (certificate, key_pem) = (authority_params().self_signed(&key)?.pem(), key.serialize_pem());
         let mut admin = params(ADMIN, KeyUsagePurpose::DigitalSignature);
         admin.distinguished_name.push(DnType::OrganizationName, ADMIN_GROUP);
@@ -142,7 +143,7 @@ fn authority_params() -> CertificateParams {
 
 /// A certificate and its new key.
 fn sign(mut params: CertificateParams, authority_key: KeyPair) -> Result<[String; 2], rcgen::Error> {
-    let key = KeyPair::generate()?;
+    let key = tls::new_key()?;
     params.use_authority_key_identifier_extension = true;
     Ok([params.signed_by(&key, &Issuer::new(authority_params(), authority_key))?.pem(), key.serialize_pem()])
 }
@@ -157,7 +158,6 @@ mod tests {
 
     use super::*;
     use crate::api::x509;
-    use crate::net::tls;
 
     fn folder() -> (tempfile::TempDir, Dirs) {
         let dir = tempfile::tempdir().unwrap();
@@ -177,6 +177,24 @@ mod tests {
             let summary = x509::summary(&tls::certificates(pem.as_bytes()).unwrap()[0]).unwrap();
             assert_eq!((summary.not_before.seconds, &summary.not_after.to_string()[..4]), (0, "9999"));
         }
+    }
+
+    #[test]
+    fn new_keys_are_on_p256_and_a_kept_authority_on_p384_still_signs() {
+        use rcgen::{PKCS_ECDSA_P256_SHA256, PKCS_ECDSA_P384_SHA384};
+        let (_dir, dirs) = folder();
+        let new = Authority::open(&dirs).unwrap();
+        for key in [&new.0[1], &new.0[3]] {
+            assert_eq!(KeyPair::from_pem(key).unwrap().algorithm(), &PKCS_ECDSA_P256_SHA256);
+        }
+        let kept = Authority::generate(KeyPair::generate_for(&PKCS_ECDSA_P384_SHA384).unwrap()).unwrap();
+        let mut roots = rustls::RootCertStore::empty();
+        roots.add_parsable_certificates(tls::certificates(kept.certificate_pem().as_bytes()).unwrap());
+        let served = tls::certificates(kept.serving_pem(&[], &[]).unwrap().as_bytes()).unwrap();
+        let (served, algorithms) =
+            ((&served[0]).try_into().unwrap(), tls::provider().signature_verification_algorithms);
+        let now = rustls::pki_types::UnixTime::since_unix_epoch(std::time::Duration::from_secs(1));
+        rustls::client::verify_server_cert_signed_by_trust_anchor(&served, &roots, &[], now, algorithms.all).unwrap();
     }
 
     #[test]

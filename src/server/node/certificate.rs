@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
 
-use rcgen::{ExtendedKeyUsagePurpose, KeyPair, SanType};
+use rcgen::{ExtendedKeyUsagePurpose, SanType};
 use rustls::server::WebPkiClientVerifier;
 use rustls::server::danger::ClientCertVerifier;
 use rustls::sign::CertifiedKey;
@@ -116,7 +116,7 @@ fn self_signed(state: &Path, name: &str) -> Result<Arc<CertifiedKey>> {
 }
 
 fn generate(name: &str) -> Result<String, rcgen::Error> {
-    let (key, mut params) = (KeyPair::generate()?, timeless(name));
+    let (key, mut params) = (tls::new_key()?, timeless(name));
     params.subject_alt_names =
         vec![name.parse().map(SanType::IpAddress).or_else(|_| name.try_into().map(SanType::DnsName))?];
     params.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
