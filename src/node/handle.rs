@@ -1,7 +1,6 @@
 //! The running node, as the server, the cluster link and the pod tasks share it.
 
-use std::cell::{Cell, RefCell};
-use std::collections::BTreeMap;
+use std::cell::{Cell, Ref, RefCell};
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -21,7 +20,7 @@ pub struct Node {
     pub(super) parts: Parts,
     facts: RefCell<Rc<Facts>>,
     /// By pod key.
-    views: RefCell<BTreeMap<String, PodView>>,
+    views: RefCell<Vec<PodView>>,
     listeners: RefCell<Vec<Sender<()>>>,
     seen_all: Cell<bool>,
     is_halting: Cell<bool>,
@@ -102,17 +101,26 @@ impl Node {
 
     /// In order of key. A pod stays here until all that it held on the node is gone.
     pub fn pods(&self) -> Vec<PodView> {
-        self.views.borrow().values().cloned().collect()
+        self.borrow_pods().to_vec()
+    }
+
+    /// The same without a copy, for those who look at every change. It must be dropped before the next `await`.
+    pub fn borrow_pods(&self) -> Ref<'_, [PodView]> {
+        Ref::map(self.views.borrow(), Vec::as_slice)
     }
 
     pub(super) fn view(&self, key: &str) -> Option<PodView> {
-        self.views.borrow().get(key).cloned()
+        self.place_of(key).ok().map(|at| self.views.borrow()[at].clone())
+    }
+
+    fn place_of(&self, key: &str) -> Result<usize, usize> {
+        self.views.borrow().binary_search_by(|view| view.pod.key().as_str().cmp(key))
     }
 
     /// Of two pods with one name, the newer: the other was deleted by force and is still stopping.
     pub fn pod(&self, namespace: &str, name: &str) -> Option<PodView> {
         let views = self.views.borrow();
-        let named = views.values().filter(|v| v.pod.metadata.namespace == namespace && v.pod.metadata.name == name);
+        let named = views.iter().filter(|v| v.pod.metadata.namespace == namespace && v.pod.metadata.name == name);
         named.max_by_key(|view| view.status.start_time).cloned()
     }
 
@@ -155,10 +163,13 @@ impl Node {
     }
 
     pub(super) fn publish(&self, key: &str, view: Option<PodView>) {
-        match view {
-            Some(view) => self.views.borrow_mut().insert(key.to_owned(), view),
-            None => self.views.borrow_mut().remove(key),
-        };
+        let (place, mut views) = (self.place_of(key), self.views.borrow_mut());
+        match (place, view) {
+            (Ok(at), Some(view)) => views[at] = view,
+            (Err(at), Some(view)) => views.insert(at, view),
+            (Ok(at), None) => drop(views.remove(at)),
+            (Err(_), None) => {}
+        }
         self.notify();
     }
 

@@ -16,6 +16,15 @@ pub struct PodView {
     pub runtime: Rc<PodRuntime>,
 }
 
+impl PodView {
+    /// Whether both are clones of one snapshot.
+    pub fn is_same(&self, other: &Self) -> bool {
+        Rc::ptr_eq(&self.runtime, &other.runtime)
+            && Rc::ptr_eq(&self.status, &other.status)
+            && Arc::ptr_eq(&self.pod, &other.pod)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct PodRuntime {
     /// The pinned network namespace; `None` for `hostNetwork` and while there is no sandbox.

@@ -115,6 +115,8 @@ impl PodNetwork {
             let made = host.execute(Request::default().delete_link(&veth).add_veth(&veth, self.names.group(), &peer));
             made.map_err(|error| needs_module(error, "veth"))?;
             disable_ipv6(&veth);
+            // The kernel may have no IPv6.
+            let _ = run_in(&namespace, hush_ipv6);
             link = pod.link_index(POD_LINK)?;
         }
         let link = link.ok_or_else(|| Error::new("the pod's link vanished as soon as it was made"))?;
@@ -282,14 +284,18 @@ pub fn reset(dirs: &Dirs) -> Result<()> {
     }
 }
 
-/// Opened on a thread that then ends, so that no thread can be left behind in the namespace.
 pub(super) fn socket_in(namespace: &File) -> Result<Socket> {
+    run_in(namespace, Socket::route)
+}
+
+/// On a thread that then ends, so that no thread can be left behind in the namespace.
+fn run_in<T: Send + 'static>(namespace: &File, work: fn() -> Result<T>) -> Result<T> {
     let (namespace, (done, result)) = (namespace.try_clone()?, async_channel::bounded(1));
-    let open = move || {
+    let visit = move || {
         let entered = move_into_link_name_space(namespace.as_fd(), Some(LinkNameSpaceType::Network));
-        drop(done.try_send(entered.map_err(Error::from).and_then(|()| Socket::route())));
+        drop(done.try_send(entered.map_err(Error::from).and_then(|()| work())));
     };
-    let _ = spawn_thread("netns", Box::new(open))?.join();
+    let _ = spawn_thread("netns", Box::new(visit))?.join();
     result.try_recv().unwrap_or_else(|_| Err(Error::new("a worker thread ended without an answer")))
 }
 
@@ -303,6 +309,13 @@ fn needs_module(error: Error, module: &str) -> Error {
 /// The kernel may have no IPv6 to disable.
 fn disable_ipv6(link: &str) {
     let _ = std::fs::write(format!("/proc/sys/net/ipv6/conf/{link}/disable_ipv6"), "1");
+}
+
+/// In a pod's namespace. The bridge has no IPv6 router and no two equal addresses, and it would copy each question
+/// about those to every other pod.
+fn hush_ipv6() -> Result<()> {
+    let turn_off = |setting| set_sysctl(&format!("ipv6/conf/{POD_LINK}/{setting}"), false);
+    turn_off("accept_dad").and_then(|()| turn_off("router_solicitations"))
 }
 
 /// Writes only on change: `/proc/sys` may be read-only, and writing `ip_forward` resets other settings.

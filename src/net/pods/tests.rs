@@ -131,6 +131,18 @@ fn pods_reach_each_other_and_the_node_as_themselves_and_the_lan_as_the_node() {
 }
 
 #[test]
+fn a_pod_keeps_ipv6_and_asks_its_neighbours_nothing_about_it() {
+    let rig = Rig::new();
+    let (pod, _) = rig.pod("a", &[]);
+    let setting = |name| pod.enter(|| std::fs::read_to_string(format!("/proc/sys/net/ipv6/conf/{name}")).ok());
+    let want = |value: &str| Path::new("/proc/sys/net/ipv6").exists().then(|| format!("{value}\n"));
+    for name in ["eth0/disable_ipv6", "eth0/accept_dad", "eth0/router_solicitations"] {
+        assert_eq!(setting(name), want("0"), "{name}");
+    }
+    assert_eq!(setting("default/accept_dad"), want("1"), "the pod's own links are its own affair");
+}
+
+#[test]
 fn a_host_port_answers_from_everywhere_with_and_without_bridge_netfilter() {
     let rig = Rig::new();
     let (web, _) = rig.pod("web", &[port(Protocol::Tcp, "0.0.0.0", 8080)]);

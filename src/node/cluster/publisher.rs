@@ -17,7 +17,7 @@ pub async fn run(cluster: Rc<Cluster>) {
     loop {
         let registered = cluster.has_node();
         let (writes, next) = {
-            let local = Local { views: &cluster.node.pods(), seen_all: cluster.node.seen_all(), registered };
+            let local = Local { views: &cluster.node.borrow_pods(), seen_all: cluster.node.seen_all(), registered };
             cluster.ledger.borrow_mut().review(&local, Uptime::now())
         };
         cluster.ledger_reviewed.ring();

@@ -72,14 +72,14 @@ type Inputs = (Allocation, Option<Arc<[net::OtherNode]>>, Vec<String>);
 impl Follower {
     /// What the rest of the node contributes. Pods' addresses count only while something waits for some to be given up.
     fn inputs(&self) -> Inputs {
-        let facts = self.node.facts();
-        let pods = self.node.pods().into_iter().filter(|view| view.runtime.netns.is_some());
-        let is_astray = |ip: &String| match facts.network.wiring {
+        let (facts, pods) = (self.node.facts(), self.node.borrow_pods());
+        let pods = pods.iter().filter(|view| view.runtime.netns.is_some());
+        let is_astray = |ip: &&String| match facts.network.wiring {
             Wiring::Bridge => facts.pod_cidr.zip(ip.parse().ok()).is_some_and(|(subnet, ip)| !subnet.contains(ip)),
             Wiring::AwaitingCni(_) => true,
             _ => false,
         };
-        let astray = pods.map(|view| view.status.pod_ip.clone()).filter(is_astray).collect();
+        let astray = pods.map(|view| &view.status.pod_ip).filter(is_astray).cloned().collect();
         (facts.network.allocation, facts.network.other_nodes.clone(), astray)
     }
 

@@ -212,7 +212,7 @@ impl Follower {
     }
 
     fn scene(&self) -> Scene {
-        let (facts, pods) = (self.node.facts(), self.node.pods());
+        let (facts, pods) = (self.node.facts(), self.node.borrow_pods());
         let ip = if let Some(IpAddr::V4(ip)) = facts.ip { Some(ip) } else { None };
         let is_leaving = |view: &&PodView| {
             !view.pod.spec.host_network

@@ -29,11 +29,19 @@ pub struct Ledger {
     listed: bool,
     /// Some new pod's status is being held back.
     holding: bool,
+    /// The node's side as of the last review, so that the next costs only what has changed.
+    views: Vec<PodView>,
+    seen_all: bool,
+    registered: bool,
 }
 
 #[derive(Default)]
 struct Slot {
     served: Option<Served>,
+    /// The node's pods of this name.
+    views: Vec<PodView>,
+    /// It needed nothing, and neither side has changed since.
+    idle: bool,
     writing: bool,
     retry: Retry,
     resume: Uptime,
@@ -91,7 +99,7 @@ impl Ledger {
                 served.version = None;
                 !pods.iter().any(|pod| pod.metadata.uid == served.uid)
             });
-            slot.resume = Uptime::default();
+            (slot.resume, slot.idle) = (Uptime::default(), false);
         }
     }
 
@@ -102,6 +110,7 @@ impl Ledger {
         if version.is_some() && slot.served.as_ref().is_some_and(|served| served.version > version) {
             return;
         }
+        slot.idle = false;
         slot.served.take_if(|served| served.uid != metadata.uid);
         let served = slot.served.get_or_insert_with(|| Served {
             at: PODS.named(&metadata.namespace, &metadata.name),
@@ -125,6 +134,7 @@ impl Ledger {
 
     pub fn gone(&mut self, metadata: &ObjectMeta) {
         if let Some(slot) = self.slots.get_mut(&metadata.full_name()) {
+            slot.idle = false;
             slot.served.take_if(|served| served.uid == metadata.uid);
         }
     }
@@ -135,22 +145,14 @@ impl Ledger {
         if !self.listed {
             return (writes, next);
         }
-        let mut by_name = BTreeMap::<String, Vec<&PodView>>::new();
-        for view in local.views {
-            let name = view.pod.full_name();
-            if view.pod.is_static() && !self.slots.contains_key(&name) {
-                self.slots.insert(name.clone(), Slot::default());
-            }
-            by_name.entry(name).or_default().push(view);
-        }
-        self.slots.retain(|name, slot| slot.served.is_some() || slot.writing || by_name.contains_key(name));
+        self.take_in(local);
         let mut room = MAX_WRITES.saturating_sub(self.slots.values().filter(|slot| slot.writing).count());
         self.holding = false;
-        for (name, slot) in self.slots.iter_mut().filter(|(_, slot)| !slot.writing) {
+        for (name, slot) in self.slots.iter_mut().filter(|(_, slot)| !slot.writing && !slot.idle) {
             if room == 0 {
                 break;
             }
-            let views = by_name.get(name).map_or(&[][..], Vec::as_slice);
+            let views = &slot.views;
             let need = match &mut slot.served {
                 _ if now < slot.resume => Need::Until(slot.resume),
                 Some(served) => served.need(views, local.seen_all, now),
@@ -160,7 +162,7 @@ impl Ledger {
                 }
             };
             match need {
-                Need::Nothing => {}
+                Need::Nothing => slot.idle = true,
                 Need::Until(time) => {
                     self.holding |= slot.served.as_ref().is_some_and(|served| now < served.first_seen + PENDING_HOLD);
                     next = Some(next.map_or(time, |next| next.min(time)));
@@ -181,6 +183,32 @@ impl Ledger {
         (writes, next)
     }
 
+    /// Brings each slot's views up to date, and drops the slots that neither side has a pod for.
+    fn take_in(&mut self, local: &Local) {
+        let (old, new) = (&self.views[..], local.views);
+        let same_first = old.iter().zip(new).take_while(|(old, new)| old.is_same(new)).count();
+        let (old, new) = (&old[same_first..], &new[same_first..]);
+        let same_last = old.iter().rev().zip(new.iter().rev()).take_while(|(old, new)| old.is_same(new)).count();
+        let (old, new) = (&old[..old.len() - same_last], &new[..new.len() - same_last]);
+        for view in old {
+            let slot = self.slots.entry(view.pod.full_name()).or_default();
+            slot.views.retain(|kept| !kept.is_same(view));
+            slot.idle = false;
+        }
+        for view in new {
+            let slot = self.slots.entry(view.pod.full_name()).or_default();
+            slot.views.reserve_exact(1);
+            slot.views.push(view.clone());
+            slot.idle = false;
+        }
+        self.views.splice(same_first..same_first + old.len(), new.iter().cloned());
+        if (self.seen_all, self.registered) != (local.seen_all, local.registered) {
+            (self.seen_all, self.registered) = (local.seen_all, local.registered);
+            self.slots.values_mut().for_each(|slot| slot.idle = false);
+        }
+        self.slots.retain(|_, slot| slot.served.is_some() || slot.writing || !slot.views.is_empty());
+    }
+
     /// `reply` holds the pod as the write left it, unless that was a deletion.
     pub fn finished(&mut self, write: Write, reply: Reply<Option<Object>>, now: Uptime) {
         let known = |slot: &Slot| slot.served.as_ref().is_some_and(|served| served.uid == write.uid);
@@ -191,7 +219,7 @@ impl Ledger {
             self.seen(&pod.metadata, &pod.to_value()["status"], now);
         }
         let Some(slot) = self.slots.get_mut(&write.slot) else { return };
-        slot.writing = false;
+        (slot.writing, slot.idle) = (false, false);
         let to = match write.action {
             Action::Status { .. } => format!("write the status of {}", write.at),
             Action::Delete => format!("delete {}", write.at),
@@ -233,7 +261,7 @@ impl Ledger {
 
 impl Served {
     /// `views` are the node's pods of this name.
-    fn need(&mut self, views: &[&PodView], seen_all: bool, now: Uptime) -> Need {
+    fn need(&mut self, views: &[PodView], seen_all: bool, now: Uptime) -> Need {
         if self.deleted {
             return Need::Nothing;
         }

@@ -166,3 +166,51 @@ fn only_a_few_writes_are_under_way_at_once() {
     bench.views[3] = view(&pods[3], Phase::Succeeded, true);
     assert_eq!(bench.answer(Err(Failure::new(404, "gone"))).review(), "Succeeded");
 }
+
+#[test]
+fn a_review_of_the_changes_finds_what_a_review_of_everything_would() {
+    const NAMES: [&str; 5] = ["a", "b", "c", "d", "e"];
+    let (mut random, mut writes) = (fastrand::Rng::with_seed(1), 0);
+    let [mut brief, mut whole] = [(); 2].map(|()| Bench::with(&[]));
+    let mut views = BTreeMap::new();
+    for version in 1..5000 {
+        let (name, step) = (NAMES[random.usize(..NAMES.len())], random.u8(..8));
+        let phase = [Phase::Pending, Phase::Running, Phase::Failed][random.usize(..3)];
+        let metadata = match random.u8(..6) {
+            0 => json!({"deletionTimestamp": "2030-01-01T00:00:00Z"}),
+            1 => json!({"annotations": {CONFIG_MIRROR: "h"}}),
+            _ => json!({}),
+        };
+        let served = object(name, &format!("{name}{}", random.u8(..2)), version, &phase.to_string(), metadata);
+        match step {
+            0 if name == "a" => drop(views.insert(name, static_view("h"))),
+            0 | 1 => drop(views.insert(name, view(&served, phase, random.bool()))),
+            2 => drop(views.remove(name)),
+            _ => {}
+        }
+        let (is_reviewed, is_refused) = (random.bool(), random.bool());
+        for bench in [&mut brief, &mut whole] {
+            bench.after(Duration::from_secs(11)).views = views.values().cloned().collect();
+            match step {
+                3 => bench.watch(&served),
+                4 => bench.ledger.gone(&served.metadata),
+                5 => bench.seen_all = !bench.seen_all,
+                6 if is_refused => bench.ledger.listed(std::slice::from_ref(&served)),
+                _ if bench.open.is_empty() => {}
+                _ if is_refused => _ = bench.answer(Err(Failure::new(Failure::INVALID, ""))),
+                _ => _ = bench.answer(Ok(None)),
+            }
+        }
+        if is_reviewed {
+            whole.ledger.views.clear();
+            for slot in whole.ledger.slots.values_mut() {
+                (slot.views, slot.idle) = (Vec::new(), false);
+            }
+            // A retry's delay is random, and none is this long.
+            let found = brief.after(Duration::from_secs(60)).review();
+            assert_eq!(found, whole.after(Duration::from_secs(60)).review(), "step {version}");
+            writes += usize::from(!found.is_empty());
+        }
+    }
+    assert!(writes > 200, "{writes}");
+}
