@@ -8,16 +8,27 @@ use super::arena::Arena;
 #[global_allocator]
 static HEAP: Counting = Counting;
 static ALLOCATIONS: AtomicUsize = AtomicUsize::new(0);
+static BYTES: AtomicUsize = AtomicUsize::new(0);
 
 /// How many blocks this process has asked for or resized. It wraps.
 pub fn allocations() -> usize {
     ALLOCATIONS.load(Relaxed)
 }
 
-fn count() {
+/// What the blocks in use were asked to hold. Unlike resident memory, it rises only if something is kept.
+pub fn bytes_in_use() -> usize {
+    BYTES.load(Relaxed)
+}
+
+/// `growth` is negative, in two's complement, for a block that shrank.
+fn count(block: *mut u8, growth: usize) -> *mut u8 {
     ALLOCATIONS.fetch_add(1, Relaxed);
+    if !block.is_null() {
+        BYTES.fetch_add(growth, Relaxed);
+    }
     #[cfg(test)]
     testing::count();
+    block
 }
 
 struct Counting;
@@ -27,26 +38,25 @@ struct Counting;
 unsafe impl GlobalAlloc for Counting {
     #[inline(never)]
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
-        count();
         // SAFETY: the caller vouches that the size is not zero.
-        unsafe { Arena.alloc(layout) }
+        count(unsafe { Arena.alloc(layout) }, layout.size())
     }
 
     #[inline(never)]
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
-        count();
         // SAFETY: the caller vouches that the size is not zero.
-        unsafe { Arena.alloc_zeroed(layout) }
+        count(unsafe { Arena.alloc_zeroed(layout) }, layout.size())
     }
 
     #[inline(never)]
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, new_size: usize) -> *mut u8 {
-        count();
         // SAFETY: each of our blocks came from `Arena`, and the caller vouches for its layout and the new size.
-        unsafe { Arena.realloc(block, layout, new_size) }
+        count(unsafe { Arena.realloc(block, layout, new_size) }, new_size.wrapping_sub(layout.size()))
     }
 
+    #[inline(never)]
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
+        BYTES.fetch_sub(layout.size(), Relaxed);
         // SAFETY: each of our blocks came from `Arena`, and the caller vouches for its layout.
         unsafe { Arena.dealloc(block, layout) }
     }

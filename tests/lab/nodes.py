@@ -1,11 +1,14 @@
 """The node under test: the real kubelet with containerd, or coracle."""
 
 import contextlib
+import http.client
 import json
 import os
+import re
 import shlex
 import shutil
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -80,6 +83,15 @@ class Node:
             pid = int((self.dir / f"{role}.pid").read_text())
             return pid if pid in cgroup_pids(self.cgroup) else None
         return None
+
+    def metric(self, name: str) -> int | None:
+        """From a coracle agent's socket, if it has such a series."""
+        with contextlib.closing(http.client.HTTPConnection("agent")) as connection:
+            connection.sock = socket.socket(socket.AF_UNIX)
+            connection.sock.connect(f"/proc/{self.pid('holder')}/root{self.state}/run/agent.sock")
+            connection.request("GET", "/metrics")
+            found = re.search(rf"^{name} (\d+)", connection.getresponse().read().decode(), re.MULTILINE)
+        return int(found[1]) if found else None
 
     def create(self) -> None:
         if self.pid("holder"):

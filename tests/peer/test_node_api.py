@@ -138,6 +138,9 @@ def test_stats_and_metrics(peer: Peer) -> None:
     assert 0 < container["cpu"]["usageCoreNanoSeconds"] < machine["cpu"]["usageCoreNanoSeconds"]
     assert 0 < machine["fs"]["availableBytes"] < machine["fs"]["capacityBytes"]
 
+    heaps = [node.sandbox.metric("coracle_heap_bytes") or 0 for _ in range(200)]
+    assert 50_000 < min(heaps[100:]) < min(heaps[:100]) + 50_000 < 20e6, "freed blocks are taken off the count"
+
     # metrics-server needs each of these series, with a time in milliseconds.
     before = time.time()
     text = get("/metrics/resource")

@@ -121,6 +121,7 @@ pub fn agent(node: &Node) -> String {
         "Heap blocks that the agent asked for",
         &[format!(" {}", heap::allocations())],
     );
+    add("coracle_heap_bytes", "Size of the agent's heap blocks in use", &[format!(" {}", heap::bytes_in_use())]);
     add("kubelet_node_name", "The node's name", &[labels(&[("node", &node.facts().name)]) + " 1"]);
     add("kubelet_running_containers", "Containers by state", &[in_state("exited", false), in_state("running", true)]);
     add("kubelet_running_pods", "Pods with a container running", &[format!(" {running_pods}")]);

@@ -1,9 +1,6 @@
 """The running node that is being measured, and the pods that it is given."""
 
-import http.client
 import json
-import re
-import socket
 import sys
 import time
 from dataclasses import dataclass
@@ -81,15 +78,7 @@ class Subject:
 
     def allocations(self) -> int | None:
         """The agent's count so far. The kubelet has none, and nor has an older coracle."""
-        if not self.info["binary"]:
-            return None
-        connection = http.client.HTTPConnection("agent")
-        connection.sock = socket.socket(socket.AF_UNIX)
-        connection.sock.connect(f"/proc/{self.usage.holder}/root{self.node.state}/run/agent.sock")
-        connection.request("GET", "/metrics")
-        found = re.search(rb"^coracle_heap_allocations_total (\d+)", connection.getresponse().read(), re.MULTILINE)
-        connection.close()
-        return int(found[1]) if found else None
+        return self.node.metric("coracle_heap_allocations_total") if self.info["binary"] else None
 
     def allocations_since(self, before: int | None, parts: float) -> int | None:
         """Divided by `parts`, and without the cost of asking."""
