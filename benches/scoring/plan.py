@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 Doc = dict[str, Any]
+TRAFFIC = ("traffic", "traffic-probes")
 
 
 @dataclass(frozen=True)
@@ -24,6 +25,11 @@ class Step:
     def needs_cluster(self) -> bool:
         return self.subject in ("kubelet", "cluster")
 
+    @property
+    def counts_traffic(self) -> bool:
+        """Such a step takes long, and does not need the machine to itself."""
+        return self.section in TRAFFIC
+
     def matches(self, word: str) -> bool:
         return word in (self.subject, self.section, self.name)
 
@@ -40,6 +46,7 @@ STEPS = [
     ),
     Step("cluster", "pull-large"),
     Step("cluster", "growth"),
+    *(Step(subject, section) for section in TRAFFIC for subject in ("cluster", "kubelet")),
 ]
 
 

@@ -21,21 +21,27 @@ class Failure(Exception):
 
 
 class Runner:
-    def __init__(self, binary: Path, out: Path, measure_flags: list[str], patience: float) -> None:
+    def __init__(self, binary: Path, out: Path, measure_flags: list[str], patience: float, tag: str = "") -> None:
+        """Runners that work at the same time need different tags."""
         self.logs, self.measure_flags, self.patience = out / "logs", measure_flags, patience
         self.logs.mkdir(exist_ok=True)
         self.scratch = Path(tempfile.mkdtemp(prefix="coracle-budgets-", dir="/var/tmp"))
         # A copy shares no page with another node that runs the same file, which would lower the PSS.
         self.binary = shutil.copy(binary, self.scratch / "coracle")
         self.environment = {"LAB": f"budgets-{os.getpid()}"} | dict(os.environ)
+        self.environment["LAB"] += tag
         self.home: Path | None = None
         self.has_cluster = False
         self.nodes = 0
+        self.child: subprocess.Popen[str] | None = None
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *_: object) -> None:
+        # Another thread may be in the middle of a step.
+        if (child := self.child) and child.poll() is None:
+            os.killpg(child.pid, signal.SIGKILL)
         self.down()
         shutil.rmtree(self.scratch)
 
@@ -43,6 +49,7 @@ class Runner:
         command, pipe = [str(LAB_TOOLS / tool), *map(str, argv)], subprocess.PIPE
         environment = self.environment | variables
         with subprocess.Popen(command, env=environment, text=True, stdout=pipe, stderr=pipe, process_group=0) as child:
+            self.child = child
             try:
                 output, errors = child.communicate(timeout=self.patience)
             except subprocess.TimeoutExpired:

@@ -1,7 +1,9 @@
 """A node whose ten pods do nothing."""
 
 import json
+import sys
 import time
+from collections.abc import Callable
 
 from instance import NODE_IP, run
 
@@ -10,6 +12,8 @@ from .usage import Doc
 
 # A standalone node's idle timers all divide this. In a cluster, mounted ConfigMaps are also checked once a minute.
 TICK_SECONDS = 20
+# Ten minutes by default: either node reports its status every five, and renews each watch within ten.
+TRAFFIC_WINDOWS = 10
 COUNTERS = f"""table ip measure
 delete table ip measure
 table ip measure {{
@@ -31,29 +35,17 @@ def control_bytes() -> int:
 
 
 def watch(subject: Subject, settle: float, seconds: float) -> Doc:
-    run("nft", "-f", "-", stdin=COUNTERS)
     time.sleep(settle)
-    before, began = control_bytes(), time.monotonic()
-    figures = subject.usage.idle(seconds)
-    if subject.in_cluster and (sent := control_bytes() - before):
-        figures["control_mb_per_day"] = round(sent * 86400 / (time.monotonic() - began) / 1e6, 2)
-    return figures | subject.usage.memory()
+    return subject.usage.idle(seconds) | subject.usage.memory()
 
 
-def idle(subject: Subject) -> Doc:
-    settings = subject.settings
+def sleeping_pods(subject: Subject) -> list[Doc]:
     subject.warm_up()
-    began, done = subject.create(*(pod(f"idle-{index}") for index in range(10)))
-    figures = {"all_ready_s": round(done - began, 3)} | watch(subject, settings.settle, settings.window)
-    # Afterwards, because answering costs the agent CPU time and memory.
-    if (before := subject.allocations()) is not None:
-        time.sleep(seconds := min(settings.window, 60 if subject.in_cluster else TICK_SECONDS))
-        figures["allocations_per_min"] = subject.allocations_since(before, seconds / 60)
-    return figures
+    return [pod(f"idle-{index}") for index in range(10)]
 
 
-def probes(subject: Subject) -> Doc:
-    """Each pod serves a ConfigMap of its own, and has two probes with the default period of 10 s."""
+def probed_pods(subject: Subject) -> list[Doc]:
+    """Each serves a ConfigMap of its own, and has two probes with the default period of 10 s."""
     container = {
         "readinessProbe": {"httpGet": {"port": 80, "path": "/mood"}},
         "livenessProbe": {"tcpSocket": {"port": 80}},
@@ -66,7 +58,33 @@ def probes(subject: Subject) -> Doc:
         subject.api.call("POST", f"{NAMESPACE}/configmaps", settings)
         volume = {"name": "settings", "configMap": {"name": name}}
         pods.append(pod(name, container, "exec httpd -f -h /settings", volumes=[volume]))
-    subject.create(*pods)
+    return pods
+
+
+def idle(subject: Subject) -> Doc:
+    settings = subject.settings
+    began, done = subject.create(*sleeping_pods(subject))
+    figures = {"all_ready_s": round(done - began, 3)} | watch(subject, settings.settle, settings.window)
+    # Afterwards, because answering costs the agent CPU time and memory.
+    if (before := subject.allocations()) is not None:
+        time.sleep(seconds := min(settings.window, 60 if subject.in_cluster else TICK_SECONDS))
+        figures["allocations_per_min"] = subject.allocations_since(before, seconds / 60)
+    return figures
+
+
+def probes(subject: Subject) -> Doc:
+    subject.create(*probed_pods(subject))
     # Only coracle in a cluster polls ConfigMaps. It does so once a minute, which the default window then spans.
     window = subject.settings.window / (1 if subject.in_cluster and subject.info["binary"] else 3)
     return watch(subject, subject.settings.settle / 2, window)
+
+
+def traffic(pods: Callable[[Subject], list[Doc]], subject: Subject) -> Doc:
+    subject.create(*pods(subject))
+    run("nft", "-f", "-", stdin=COUNTERS)
+    time.sleep(subject.settings.settle)
+    before, began = control_bytes(), time.monotonic()
+    time.sleep(subject.settings.window * TRAFFIC_WINDOWS)
+    if not (sent := control_bytes() - before):
+        sys.exit(f"measure: traffic is counted only for a node that reaches the API server at {NODE_IP}")
+    return {"control_mb_per_day": round(sent * 86400 / (time.monotonic() - began) / 1e6, 2)}
