@@ -24,8 +24,9 @@ impl Error {
         Self::with_errno(cause.into(), None)
     }
 
+    /// For a cause in other words than the kernel's.
     #[cold]
-    fn with_errno(cause: String, errno: Option<Errno>) -> Self {
+    pub fn with_errno(cause: String, errno: Option<Errno>) -> Self {
         Self(Box::new(Parts { steps: Vec::new(), cause, errno, remedy: String::new() }))
     }
 
@@ -38,12 +39,6 @@ impl Error {
     /// Adds a whole sentence that says how to mend the fault.
     pub fn remedy(mut self, remedy: impl Into<String>) -> Self {
         self.0.remedy = remedy.into();
-        self
-    }
-
-    /// For a cause in other words than the kernel's.
-    pub fn counting_as(mut self, errno: Option<Errno>) -> Self {
-        self.0.errno = errno;
         self
     }
 

@@ -40,11 +40,11 @@ pub struct Folder {
     /// Whether there is a store for kinds other than Pods, ConfigMaps and Secrets.
     pub has_store: bool,
     /// Gets all of the folder's objects but Pods when they change, before the pods that came with them are sent.
-    pub on_objects: Box<dyn Fn(Objects)>,
+    pub on_objects: Box<dyn Fn(FolderObjects)>,
 }
 
 /// `None` if the folder has never been listed, and so may hold anything.
-pub type Objects = Option<Rc<[Object]>>;
+pub type FolderObjects = Option<Rc<[Object]>>;
 
 struct Warning {
     /// `None` for the node.

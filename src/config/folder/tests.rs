@@ -68,7 +68,7 @@ impl Rig {
         self.events = Recorder::new("Edge1");
         self.config = Config::new(Mode::Incremental, self.events.clone());
         let calls = self.objects.clone();
-        let on_objects = Box::new(move |objects: Objects| {
+        let on_objects = Box::new(move |objects: FolderObjects| {
             let names = objects.map(|all| all.iter().map(|object| &*object.metadata.name).collect());
             calls.borrow_mut().push(names.unwrap_or("unknown".into()));
         });

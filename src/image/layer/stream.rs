@@ -110,7 +110,7 @@ impl<'a> Disk<'a> {
 
     fn no_space(&self, state: &str) -> Error {
         self.limits.lacked_room.store(true, std::sync::atomic::Ordering::Relaxed);
-        Error::new(format!("no space: the disk {state}")).counting_as(Some(rustix::io::Errno::NOSPC))
+        Error::with_errno(format!("no space: the disk {state}"), Some(rustix::io::Errno::NOSPC))
     }
 
     pub fn spend(&mut self, bytes: u64) -> Result<()> {

@@ -47,7 +47,7 @@ impl Inner {
             }
         }
         let joined = failures.into_iter().reduce(|all, next| format!("{}. Also: {next}", all.trim_end_matches('.')));
-        Err(PullError { error: Error::new(joined.unwrap_or_default()).counting_as(errno), unreachable })
+        Err(PullError { error: Error::with_errno(joined.unwrap_or_default(), errno), unreachable })
     }
 
     fn pull_from(&self, session: &mut Session, name: &Reference) -> Result<Record, PullError> {

@@ -14,7 +14,7 @@ use crate::image::Reference;
 use crate::model::{Phase, Pod, PullPolicy, rollback};
 use crate::node::ledger::Ledger;
 use crate::node::seats::{Seat, Seats};
-use crate::node::{Node, PodView};
+use crate::node::{Node, PodView, task};
 use crate::sys::clock::sleep_until;
 use crate::sys::pool::DISK;
 
@@ -145,10 +145,7 @@ pub async fn before_start(seats: &Seats, seat: &Seat, wanted: Arc<Pod>) -> Arc<P
     seat.is_standing_in.set(false);
     // As the node starts, its sweep does this.
     for old in replaced.iter().filter(|old| node.seen_all() && old.key() != key) {
-        let ledger = Ledger::of(node.dirs(), old);
-        if let Err(error) = DISK.run(move || ledger.erase()).await {
-            node.events().warning(&Subject::pod(old), "FailedKillPod", error.to_string());
-        }
+        task::erase(node, old).await;
     }
     if ruling.fallback.is_some() {
         review(seats, seat, seat.claimed().is_some_and(|claimed| claimed.key() == key));

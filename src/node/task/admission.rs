@@ -53,10 +53,7 @@ pub async fn admit(seats: &Seats, seat: &Seat, mut pod: Arc<Pod>) -> Option<(Arc
         let Some(wanted) = seat.wanted().filter(|wanted| wanted.key() == key && !seats.node.is_halting()) else {
             if !seats.node.is_halting() {
                 // It may have run before a reboot.
-                let ledger = Ledger::of(node.dirs(), &pod);
-                if let Err(error) = DISK.run(move || ledger.erase()).await {
-                    node.events().warning(&Subject::pod(&pod), "FailedKillPod", error.to_string());
-                }
+                super::erase(node, &pod).await;
             }
             node.publish(&key, None);
             return None;

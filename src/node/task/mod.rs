@@ -56,6 +56,14 @@ pub async fn occupy(seats: Rc<Seats>, name: String, seat: Rc<Seat>, mut inherite
     }
 }
 
+/// Erases the files of a pod that has no task.
+pub(super) async fn erase(node: &Node, pod: &Pod) {
+    let ledger = Ledger::of(node.dirs(), pod);
+    if let Err(error) = DISK.run(move || ledger.erase()).await {
+        node.events().warning(&Subject::pod(pod), "FailedKillPod", error.to_string());
+    }
+}
+
 /// What a job reports.
 enum Message {
     Input(Input),
