@@ -46,6 +46,7 @@ fn answers(input: &[u8]) {
     };
     assert_eq!(page(&pieces(input)), page(&[input]), "a list does not depend on how the bytes arrive");
     let _ = decode::object(&mut &*input, &PODS);
+    let _ = crate::model::protobuf::resource_version(input);
     let mut watch = input;
     while let Ok(Some(_)) = decode::change(&mut watch, &PODS) {}
 }

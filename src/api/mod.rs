@@ -34,6 +34,11 @@ use crate::sys::task::Boxed;
 pub trait Api {
     fn get<'a>(&'a self, at: &'a Address) -> Boxed<'a, Reply<Object>>;
 
+    /// The object's `resourceVersion`, for less than the whole object costs.
+    fn version<'a>(&'a self, at: &'a Address) -> Boxed<'a, Reply<String>> {
+        Box::pin(async { Ok(self.get(at).await?.metadata.resource_version.clone()) })
+    }
+
     /// One page. `next` is empty for the first, and then the previous page's.
     fn list<'a>(&'a self, at: &'a Address, selector: &'a Selector, next: &'a str) -> Boxed<'a, Reply<Page>>;
 
@@ -57,6 +62,11 @@ pub trait Api {
 
     /// A strategic merge patch.
     fn patch<'a>(&'a self, at: &'a Address, patch: &'a Value) -> Boxed<'a, Reply<Object>>;
+
+    /// A patch whose answer is not read, and may therefore come in its shortest form. A refusal may have only its code.
+    fn patch_briefly<'a>(&'a self, at: &'a Address, patch: &'a Value) -> Boxed<'a, Reply<()>> {
+        Box::pin(async { self.patch(at, patch).await.map(drop) })
+    }
 
     /// `options` is a v1 `DeleteOptions`.
     fn delete<'a>(&'a self, at: &'a Address, options: &'a Value) -> Boxed<'a, Reply<()>>;

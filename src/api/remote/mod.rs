@@ -1,7 +1,7 @@
 //! The `Api` of a real API server: blocking HTTP/1.1 calls on a few threads.
 //!
 //! Requests share a pool of threads and of connections, which shrinks to one connection when only the lease is
-//! renewed. Each watch has a thread and a connection to itself.
+//! renewed. Each watch has a thread and a connection to itself, and leaves the connection to the watch that follows.
 
 pub(super) mod decode;
 #[cfg(test)]
@@ -20,8 +20,8 @@ use super::address::escape;
 use super::feed::MAX_LIST_BYTES;
 use super::kubeconfig::Kubeconfig;
 use super::login::Login;
-use super::{Address, Api, Failure, Page, Reply, Resource, Selector, Watch, jitter};
-use crate::model::{Object, parse_json_within};
+use super::{Address, Api, Failure, LEASES, Page, Reply, Resource, Selector, Watch, jitter};
+use crate::model::{Object, parse_json_within, protobuf};
 use crate::net::http::{self, Options};
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::lock;
@@ -38,6 +38,8 @@ const WATCH_SPAN: Duration = Duration::from_secs(600);
 const SHORT_WAIT: Duration = Duration::from_secs(2);
 const BUSY_RETRIES: u32 = 3;
 const MAX_STATUS_VALUES: usize = 25_000;
+const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
+const METADATA: &str = "application/vnd.kubernetes.protobuf;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
 
 #[derive(Clone)]
 pub struct Remote {
@@ -66,7 +68,20 @@ struct Shared {
 
 struct Agents {
     requests: Agent,
-    watches: Vec<Weak<Agent>>,
+    watches: Vec<Weak<Watcher>>,
+    /// From watches that ended in good order. A new connection costs as much as a quiet watch does in a quarter hour.
+    spare: Vec<Agent>,
+}
+
+/// A watch's agent. Whoever ends the watch takes it.
+struct Watcher(Mutex<Option<Agent>>);
+
+impl Watcher {
+    fn hang_up(&self) {
+        if let Some(agent) = lock(&self.0).take() {
+            agent.shutdown();
+        }
+    }
 }
 
 struct Call {
@@ -97,7 +112,7 @@ impl Remote {
             idle_connections: THREADS,
             ..Options::default()
         };
-        let agents = Mutex::new(Agents { requests: options.agent(), watches: Vec::new() });
+        let agents = Mutex::new(Agents { requests: options.agent(), watches: Vec::new(), spare: Vec::new() });
         let shared = Shared {
             server: cluster.server,
             options,
@@ -138,13 +153,8 @@ impl Remote {
     pub fn disconnect(&self) {
         let mut agents = self.shared.agents();
         std::mem::replace(&mut agents.requests, self.shared.options.agent()).shutdown();
-        agents.watches.drain(..).filter_map(|agent| agent.upgrade()).for_each(|agent| Agent::clone(&agent).shutdown());
-    }
-
-    /// A patch whose answer is not read, and is therefore asked for in its shortest form. A refusal has only its code.
-    pub async fn patch_briefly(&self, at: &Address, patch: &Value) -> Reply<()> {
-        let call = self.call(Method::PATCH, at, &[], Some(patch));
-        self.run_unread(call.map(|call| Call { accept: "application/vnd.kubernetes.protobuf", ..call })).await
+        agents.watches.drain(..).filter_map(|watcher| watcher.upgrade()).for_each(|watcher| watcher.hang_up());
+        agents.spare.clear();
     }
 
     fn run_unread(&self, call: Reply<Call>) -> Boxed<'_, Reply<()>> {
@@ -250,6 +260,14 @@ impl Api for Remote {
         self.object(Method::GET, at, None)
     }
 
+    fn version<'a>(&'a self, at: &'a Address) -> Boxed<'a, Reply<String>> {
+        let call = self.call(Method::GET, at, &[], None).map(|call| Call { accept: METADATA, ..call });
+        let read = |body: &mut dyn BufRead, _: &Call| {
+            Ok(Page { version: protobuf::resource_version(&decode::whole(body)?)?, ..Page::default() })
+        };
+        Box::pin(async move { Ok(self.run(call, read).await?.version) })
+    }
+
     fn list<'a>(&'a self, at: &'a Address, selector: &'a Selector, next: &'a str) -> Boxed<'a, Reply<Page>> {
         self.list_within(at, selector, next, MAX_LIST_BYTES)
     }
@@ -277,26 +295,28 @@ impl Api for Remote {
             ("allowWatchBookmarks", "true"),
             ("timeoutSeconds", &span.as_secs().to_string()),
         ];
-        let call = self.call(Method::GET, at, &query, None)?;
-        let total_timeout = Some(span + Duration::from_secs(30));
-        let agent = Arc::new(Options { read_timeout: None, total_timeout, ..self.shared.options.clone() }.agent());
+        let call = Call { limit: Some(span + Duration::from_secs(30)), ..self.call(Method::GET, at, &query, None)? };
         let mut agents = self.shared.agents();
-        agents.watches.retain(|agent| agent.strong_count() > 0);
-        agents.watches.push(Arc::downgrade(&agent));
-        let (shared, own_agent, (sender, changes)) = (self.shared.clone(), agent.clone(), async_channel::bounded(4));
+        let new_agent = || Options { read_timeout: None, ..self.shared.options.clone() }.agent();
+        let agent = agents.spare.pop().unwrap_or_else(new_agent);
+        let watcher = Arc::new(Watcher(Mutex::new(Some(agent.clone()))));
+        agents.watches.retain(|watcher| watcher.strong_count() > 0);
+        agents.watches.push(Arc::downgrade(&watcher));
+        let (shared, own, (sender, changes)) = (self.shared.clone(), watcher.clone(), async_channel::bounded(4));
         let pump = move || {
-            let pumped = shared.send(&own_agent, &call).and_then(|mut body| {
+            let pumped = shared.send(&agent, &call).and_then(|mut body| {
                 while let Some(change) = decode::change(&mut body, call.resource)?
                     && sender.send_blocking(Ok(change)).is_ok()
                 {}
                 Ok(())
             });
-            if let Err(failure) = pumped {
-                let _ = sender.send_blocking(Err(failure));
+            match pumped {
+                Ok(()) => shared.agents().spare.extend(lock(&own.0).take()),
+                Err(failure) => drop(sender.send_blocking(Err(failure))),
             }
         };
         pool::spawn_thread("watch", Box::new(pump))?;
-        Ok(Watch::new(changes, Box::new(move || Agent::clone(&agent).shutdown())))
+        Ok(Watch::new(changes, Box::new(move || watcher.hang_up())))
     }
 
     fn create<'a>(&'a self, at: &'a Address, object: &'a Value) -> Boxed<'a, Reply<Object>> {
@@ -309,6 +329,12 @@ impl Api for Remote {
 
     fn patch<'a>(&'a self, at: &'a Address, patch: &'a Value) -> Boxed<'a, Reply<Object>> {
         self.object(Method::PATCH, at, Some(patch))
+    }
+
+    fn patch_briefly<'a>(&'a self, at: &'a Address, patch: &'a Value) -> Boxed<'a, Reply<()>> {
+        // The rest of a lease is shorter than the words that leave it out.
+        let accept = if *at.resource == LEASES { PROTOBUF } else { METADATA };
+        self.run_unread(self.call(Method::PATCH, at, &[], Some(patch)).map(|call| Call { accept, ..call }))
     }
 
     fn delete<'a>(&'a self, at: &'a Address, options: &'a Value) -> Boxed<'a, Reply<()>> {

@@ -105,6 +105,40 @@ fn a_watch_that_a_load_balancer_cuts_has_ended_and_not_failed() {
 }
 
 #[test]
+fn a_watch_that_ended_leaves_its_connection_to_the_next_until_a_disconnect() {
+    let (server, remote) = scripted((0..4).map(|_| events(&[("BOOKMARK", pod("", "9"))])).collect());
+    for round in 0..4 {
+        if round == 3 {
+            remote.disconnect();
+        }
+        let watch = remote.watch(&PODS.all(), &Selector::default(), "5").unwrap();
+        assert!(block_on(watch.next()).unwrap().is_some() && block_on(watch.next()).unwrap().is_none());
+    }
+    assert_eq!(Vec::from_iter(server.requests().iter().map(|request| request.connection)), [0, 0, 0, 1]);
+}
+
+#[test]
+fn a_version_is_read_from_metadata_in_protobuf_and_from_nothing_else() {
+    let metadata = b"k8s\0\x0a\x00\x12\x09\x0a\x07\x0a\x01a\x32\x0242";
+    let answers = [&metadata[..], &metadata[..metadata.len() - 1], b"{}"];
+    let (server, remote) = scripted(Vec::from(answers.map(|body| Answer::with(200, &[], body))));
+    let versions = answers.map(|_| block_on(remote.version(&PODS.named("x", "a"))).ok());
+    assert_eq!(versions, [Some("42".into()), None, None]);
+    assert_eq!(server.requests()[0].header("accept"), Some(METADATA));
+}
+
+#[test]
+fn a_body_of_any_length_arrives_whole_behind_its_head() {
+    let lengths = [0, 1000, 1200, 1400, 1500, 100_000];
+    let (server, remote) = scripted(Vec::from(lengths.map(|_| Answer::with(200, &[], b"{}"))));
+    for length in lengths {
+        let patch = Value::from("x".repeat(length));
+        block_on(remote.patch_briefly(&PODS.named("x", "a"), &patch)).unwrap();
+        assert_eq!(server.requests().last().unwrap().body, patch.to_string().as_bytes());
+    }
+}
+
+#[test]
 fn retry_after_is_obeyed() {
     let busy = |seconds| Answer::with(429, &[("Retry-After", seconds)], b"Too many requests");
     let (server, remote) =

@@ -27,7 +27,15 @@ pub fn decode(body: &[u8]) -> Result<Value> {
     object(body).context(|| "cannot read the protobuf body")
 }
 
-fn object(body: &[u8]) -> Result<Value> {
+/// Of an object of any kind, or of its metadata alone.
+pub fn resource_version(body: &[u8]) -> Result<String> {
+    let [metadata, ..] = first_fields::<3>(open(body)?[1].bytes()?)?;
+    let [.., version] = first_fields::<6>(metadata.bytes()?)?;
+    version.text()
+}
+
+/// The message that names the kind, and the object's own.
+fn open(body: &[u8]) -> Result<[Wire<'_>; 2]> {
     if body.len() > MAX_BYTES {
         return Err(Error::new("the limit is 3 MiB"));
     }
@@ -36,6 +44,11 @@ fn object(body: &[u8]) -> Result<Value> {
     if !encoding.bytes()?.is_empty() {
         return Err(Error::new("it is compressed"));
     }
+    Ok([names, raw])
+}
+
+fn object(body: &[u8]) -> Result<Value> {
+    let [names, raw] = open(body)?;
     let [api_version, kind, _] = first_fields(names.bytes()?)?;
     let (api_version, kind) = (api_version.text()?, kind.text()?);
     // Every group has this kind.
@@ -116,9 +129,9 @@ fn next_field<'a>(input: &mut &'a [u8]) -> Result<(u64, Wire<'a>)> {
     Ok((tag >> 3, if tag & 7 == 2 { Wire::Bytes(bytes) } else { Wire::Fixed }))
 }
 
-/// Fields 1 to 3 of a small message that is not in the table.
-fn first_fields(mut input: &[u8]) -> Result<[Wire<'_>; 3]> {
-    let mut fields = [Wire::Absent; 3];
+/// Fields 1 to `N` of a message, without the table.
+fn first_fields<const N: usize>(mut input: &[u8]) -> Result<[Wire<'_>; N]> {
+    let mut fields = [Wire::Absent; N];
     while !input.is_empty() {
         let (number, wire) = next_field(&mut input)?;
         if let Some(slot) = usize::try_from(number - 1).ok().and_then(|index| fields.get_mut(index)) {
@@ -177,7 +190,7 @@ impl Decoder {
 
     fn one(&mut self, wanted: Type, wire: Wire, slot: &mut Value) -> Result<()> {
         self.spend(1)?;
-        let parts = || first_fields(wire.bytes()?);
+        let parts = || first_fields::<3>(wire.bytes()?);
         *slot = match wanted {
             Type::Struct(fields) => {
                 self.spend(MAP_WEIGHT)?;

@@ -22,8 +22,11 @@ use crate::sys::clock::Uptime;
 use crate::sys::lock;
 
 const MAX_TUNNEL_REPLY: usize = 16 << 10;
+/// What fits in one packet.
+const MAX_UNSENT: usize = 1400;
 /// A peer that has vanished is noticed after this much silence and three probes. The kernel sends them.
-const KEEP_ALIVE_IDLE: Duration = Duration::from_secs(30);
+/// An API server speaks on a watch about once a minute, so this costs one probe in between, and not two.
+const KEEP_ALIVE_IDLE: Duration = Duration::from_secs(40);
 const KEEP_ALIVE_INTERVAL: Duration = Duration::from_secs(10);
 
 /// Leaves names to the `Dialer`, since behind a proxy they may not resolve here.
@@ -71,7 +74,8 @@ impl Connector for Dialer {
             stream = secure(stream, options.server_name.as_deref().unwrap_or(host), &options.trust, &options.identity)?;
         }
         let buffers = buffers::Buffers::new(details.config.input_buffer_size(), details.config.output_buffer_size());
-        Ok(Some(Connection { socket, stream, buffers, tls, relay, identity: options.identity.clone(), shown }))
+        let identity = options.identity.clone();
+        Ok(Some(Connection { socket, stream, buffers, unsent: Vec::new(), tls, relay, identity, shown }))
     }
 }
 
@@ -285,11 +289,17 @@ pub struct Connection {
     socket: Arc<Socket>,
     stream: Box<dyn Stream>,
     buffers: buffers::Buffers,
+    /// ureq gives a request's head and body apart. Small ones wait here, to share a packet and its acknowledgement.
+    unsent: Vec<u8>,
     tls: bool,
     relay: Option<Relay>,
     identity: Identity,
     /// What `identity` held when this connection was made.
     shown: Option<Arc<CertifiedKey>>,
+}
+
+fn send(stream: &mut dyn Stream, bytes: &[u8]) -> io::Result<()> {
+    if bytes.is_empty() { Ok(()) } else { stream.write_all(bytes).and_then(|()| stream.flush()) }
 }
 
 impl Transport for Connection {
@@ -304,12 +314,19 @@ impl Transport for Connection {
             relay.begun = true;
             relay.address(output)
         });
-        self.stream.write_all(addressed.as_deref().unwrap_or(output))?;
-        Ok(self.stream.flush()?)
+        let output = addressed.as_deref().unwrap_or(output);
+        if self.unsent.len() + output.len() <= MAX_UNSENT {
+            self.unsent.extend_from_slice(output);
+        } else {
+            send(&mut *self.stream, self.unsent.drain(..).as_slice())?;
+            send(&mut *self.stream, output)?;
+        }
+        Ok(())
     }
 
     fn await_input(&mut self, timeout: NextTimeout) -> Result<bool, ureq::Error> {
         self.socket.set_limit(timeout.for_read());
+        send(&mut *self.stream, self.unsent.drain(..).as_slice())?;
         let amount = self.stream.read(self.buffers.input_append_buf()).map_err(|error| match error.kind() {
             // ureq takes these for the clean end of a body that has no stated length.
             ErrorKind::ConnectionReset | ErrorKind::ConnectionAborted => io::Error::new(ErrorKind::BrokenPipe, error),

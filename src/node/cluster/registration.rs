@@ -104,7 +104,7 @@ async fn follow(cluster: Rc<Cluster>, news: Sender<Option<Object>>, subnet: Send
 }
 
 impl Registration {
-    /// Makes at most one write, and gives its result.
+    /// Makes at most one write, and gives its result if that may call for another.
     async fn reconcile(&mut self, conditions: &[Condition]) -> Reply<Option<Object>> {
         let Cluster { node, name, api, .. } = &*self.cluster;
         let mut wanted = node_status::describe(&node.facts(), self.settings.port, &self.system_info);
@@ -118,11 +118,18 @@ impl Registration {
                 return api.patch(&NODES.named("", name), &patch).await.map(Some);
             }
             let mut changes = node_status::changes(&wanted, &served["status"]);
-            if changes.is_empty() && news.clone().next().is_none() && Uptime::now() < self.last_write + HEARTBEAT {
+            let is_routine = changes.is_empty() && news.clone().next().is_none();
+            if is_routine && Uptime::now() < self.last_write + HEARTBEAT {
                 return Ok(None);
             }
             changes.insert("conditions".into(), heartbeat);
-            api.patch(&NODES.named("", name).sub("status"), &json!({"status": Value::from(changes)})).await?
+            let (at, patch) = (NODES.named("", name).sub("status"), json!({"status": Value::from(changes)}));
+            // The watch brings the result anyway. The long way learns the reason for a failure.
+            if is_routine && api.patch_briefly(&at, &patch).await.is_ok() {
+                self.last_write = Uptime::now();
+                return Ok(None);
+            }
+            api.patch(&at, &patch).await?
         } else {
             wanted["conditions"] = heartbeat;
             let mut object = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name.as_str()}});

@@ -16,15 +16,17 @@ pub struct Data {
     pub immutable: bool,
     /// Empty for a ConfigMap.
     pub secret_type: String,
+    /// The object's `resourceVersion`, if it has just come from a cluster's server.
+    pub version: Option<String>,
 }
 
 impl Data {
     /// Null stands for an object that does not exist.
-    pub(super) fn read(value: &Value) -> Result<Option<Rc<Self>>> {
+    pub(super) fn read(value: &Value, version: Option<String>) -> Result<Option<Rc<Self>>> {
         if value.is_null() {
             return Ok(None);
         }
-        let mut data = Self { immutable: value["immutable"] == true, ..Self::default() };
+        let mut data = Self { immutable: value["immutable"] == true, version, ..Self::default() };
         let (encoded, plain) = if value["kind"] == "Secret" {
             data.secret_type = value["type"].as_str().unwrap_or("Opaque").into();
             ("data", "stringData")

@@ -24,6 +24,7 @@ use crate::api::{self, Address, Api, Failure, Reply, Resource};
 use crate::config::apply::mark_of;
 use crate::model::{Object, Pod, Service};
 use crate::sys::clock::timeout;
+use crate::sys::task::Boxed;
 use crate::sys::{Context, Error, Result};
 
 const FOLDER_WAIT: Duration = Duration::from_secs(10);
@@ -140,19 +141,53 @@ impl Objects {
             store => {
                 let found = self.local(store.ok(), &at).await?;
                 let found = found.as_ref().map(Object::to_value).unwrap_or_default();
-                return Ok(Data::read(&found).context(|| at.to_string())?);
+                return Ok(Data::read(&found, None).context(|| at.to_string())?);
             }
         };
         let need = Need::Data(resource, &pod.metadata.namespace, name);
         let data = match self.fetch(api, &at, need).await {
-            Err(failure) => self.recall(need, failure).await.and_then(|value| Ok(Data::read(&value)?)),
+            Err(failure) => self.recall(need, failure).await.and_then(|value| Ok(Data::read(&value, None)?)),
             data => data,
         };
         data.map_err(|failure| Failure { message: format!("cannot fetch {at}: {failure}"), ..failure })
     }
 
     async fn fetch(&self, api: &dyn Api, at: &Address, need: Need<'_>) -> Answer {
-        let slot = self.slot(at.to_string());
+        let request = async {
+            let mut version = None;
+            let request = async {
+                let value = match ask(api, at, None).await {
+                    Err(Failure { code: Failure::NOT_FOUND, .. }) => Value::Null,
+                    found => {
+                        let found = found?;
+                        version = Some(found.metadata.resource_version.clone()).filter(|text| !text.is_empty());
+                        kept::of_object(found.to_value())
+                    }
+                };
+                self.keep(need, &value);
+                Ok(value)
+            };
+            let value = self.unless_silent(need, Box::pin(request)).await?;
+            Ok(Data::read(&value, version)?)
+        };
+        self.share(at.to_string(), Box::pin(request)).await
+    }
+
+    /// Whether the cluster's ConfigMap or Secret still has this version. After any failure it counts as changed, so
+    /// that a fetch deals with the cause.
+    pub async fn is_unchanged(&self, pod: &Pod, resource: &'static Resource, name: &str, version: &str) -> bool {
+        let namespace = &pod.metadata.namespace;
+        let is_unkept = self.kept().is_some_and(|kept| !kept.has(Need::Data(resource, namespace, name)));
+        let (Ok(api), false) = (self.api_for(pod), is_unkept) else { return false };
+        let at = resource.named(namespace, name);
+        let request = async { Ok(Some(Rc::new(Data { version: Some(api.version(&at).await?), ..Data::default() }))) };
+        let answer = self.share(format!("version of {at}"), Box::pin(request)).await;
+        answer.is_ok_and(|data| data.is_some_and(|data| data.version.as_deref() == Some(version)))
+    }
+
+    /// Sends the request, unless another caller's with this key will do.
+    async fn share(&self, key: String, request: Boxed<'_, Answer>) -> Answer {
+        let slot = self.slot(key);
         let too_early = slot.sent.get();
         let mut answer = slot.answer.lock().await;
         if let Some((_, data)) = answer.as_ref().filter(|(request, _)| *request > too_early) {
@@ -161,15 +196,7 @@ impl Objects {
         // Lets in the pods that were woken with this one.
         yield_now().await;
         slot.sent.set(slot.sent.get() + 1);
-        let request = async {
-            let value = match ask(api, at, None).await {
-                Err(Failure { code: Failure::NOT_FOUND, .. }) => Value::Null,
-                found => kept::of_object(found?.to_value()),
-            };
-            self.keep(need, &value);
-            Ok(value)
-        };
-        let data = self.unless_silent(need, Box::pin(request)).await.and_then(|value| Ok(Data::read(&value)?));
+        let data = request.await;
         answer.insert((slot.sent.get(), data)).1.clone()
     }
 

@@ -6,7 +6,7 @@ use smol::future::yield_now;
 
 use super::*;
 use crate::api::{Page, Selector, Watch};
-use crate::sys::task::{Boxed, block_on, join_all};
+use crate::sys::task::{block_on, join_all};
 
 struct Scripted(RefCell<VecDeque<Reply<Value>>>);
 
@@ -105,9 +105,18 @@ fn a_lagging_authorizer_is_waited_for_and_a_firm_one_reported() {
 }
 
 #[test]
+fn only_the_same_version_counts_as_unchanged() {
+    let at = |version: &str| Ok(json!({"kind": "ConfigMap", "metadata": {"name": "c", "resourceVersion": version}}));
+    let objects = objects(&[at("7"), at("7"), at("8"), Err(Failure::new(404, "")), Err(Failure::new(0, ""))]);
+    let version = block_on(objects.config_map(&pod("api"), "c")).unwrap().unwrap().version.clone().unwrap();
+    let check = |_| block_on(objects.is_unchanged(&pod("api"), &api::CONFIG_MAPS, "c", &version));
+    assert_eq!([(); 4].map(check), [true, false, false, false]);
+}
+
+#[test]
 fn string_data_overrides_data() {
     let secret = json!({"kind": "Secret", "data": {"a": "AP\n8=", "b": "eA=="}, "stringData": {"b": "y"}});
-    let data = Data::read(&secret).unwrap().unwrap();
+    let data = Data::read(&secret, None).unwrap().unwrap();
     assert_eq!(data.entries, [("a".into(), vec![0, 255]), ("b".into(), b"y".to_vec())].into());
     assert_eq!(data.secret_type, "Opaque");
 }

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 use std::time::Duration;
 
-use crate::api::Reply;
 use crate::api::events::Subject;
+use crate::api::{CONFIG_MAPS, Reply, SECRETS};
 use crate::image::Credentials;
 use crate::node::PodContext;
 use crate::node::objects::Data;
@@ -24,6 +24,14 @@ pub enum Source<'a> {
 }
 
 impl Source<'_> {
+    pub async fn is_unchanged(self, ctx: &PodContext, version: &str) -> bool {
+        let (resource, name) = match self {
+            Self::ConfigMap(name) => (&CONFIG_MAPS, name),
+            Self::Secret(name) => (&SECRETS, name),
+        };
+        ctx.objects.is_unchanged(&ctx.pod, resource, name, version).await
+    }
+
     fn key(self) -> String {
         match self {
             Self::ConfigMap(name) => format!("configmap/{name}"),

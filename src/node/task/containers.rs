@@ -11,6 +11,7 @@ use crate::model::{Container, ContainerUser, LinuxContainerUser, Pod};
 use crate::node::lifecycle::{Cause, Exit, Input, Launch, Obstacle, ProbeKind, Run};
 use crate::node::probe::{self, Target};
 use crate::node::pull::Occasion;
+use crate::node::volumes::Prompt;
 use crate::node::{PodContext, devices, prepare, pull};
 use crate::runtime::{self, ContainerSpec, Keeper, Record, Sandbox, logs, signal_number};
 use crate::sys::clock::{Timestamp, Uptime, timeout};
@@ -240,7 +241,7 @@ async fn prepare_run(
     let grant = grant()?;
     if ctx.pod.spec.ephemeral_containers.iter().any(|added| added.name == container.name) {
         // It may be the first to mount one of the pod's volumes.
-        shared.refresh_volumes().await.unwrap_or_else(|error| shared.warn("FailedMount", &error));
+        shared.refresh_volumes(Prompt::Change).await.unwrap_or_else(|error| shared.warn("FailedMount", &error));
     }
     let volumes = shared.volumes.borrow().clone();
     let volumes = volumes.as_ref().ok_or_else(|| obstacle("CreateContainerError", &"the volumes are not set up"))?;

@@ -10,7 +10,7 @@ use crate::api::events::Subject;
 use crate::node::lifecycle::{Cause, Input};
 use crate::node::network::attach;
 use crate::node::prepare;
-use crate::node::volumes::Volumes;
+use crate::node::volumes::{Prompt, Volumes};
 use crate::runtime::{Sandbox, sandbox};
 use crate::sys::clock::sleep_until;
 use crate::sys::pool::DISK;
@@ -125,8 +125,15 @@ async fn destroy(shared: &Shared, keep_data: bool) -> Result<()> {
 async fn upkeep(shared: &Shared) -> Message {
     loop {
         let due = shared.volumes.borrow().as_ref().and_then(Volumes::next_refresh);
-        shared.refresh.rung().or(sleep_until(due)).await;
-        if let Err(error) = shared.refresh_volumes().await {
+        let change = async {
+            shared.refresh.rung().await;
+            Prompt::Change
+        };
+        let timer = async {
+            sleep_until(due).await;
+            Prompt::Timer
+        };
+        if let Err(error) = shared.refresh_volumes(change.or(timer).await).await {
             shared.warn("FailedMount", &error);
         }
     }
@@ -134,11 +141,11 @@ async fn upkeep(shared: &Shared) -> Message {
 
 impl Shared {
     /// Boxed, so that an idle pod does not hold room for it.
-    pub(super) fn refresh_volumes(&self) -> crate::sys::task::Boxed<'_, Result<()>> {
-        Box::pin(async {
+    pub(super) fn refresh_volumes(&self, prompt: Prompt) -> crate::sys::task::Boxed<'_, Result<()>> {
+        Box::pin(async move {
             let _turn = self.refreshing.lock().await;
             let Some(mut volumes) = self.volumes.borrow().clone() else { return Ok(()) };
-            let refreshed = volumes.refresh(&self.context()).await;
+            let refreshed = volumes.refresh(&self.context(), prompt).await;
             self.volumes.replace(Some(volumes));
             refreshed
         })

@@ -18,6 +18,15 @@ pub enum Part<'a> {
     Token(&'a TokenProjection),
 }
 
+/// What a volume of a cluster's pod was written from.
+#[derive(Clone, Default)]
+pub struct Basis {
+    /// Of each object that can change, after the index of its part.
+    versions: Vec<(usize, String)>,
+    /// When the first of its tokens is to be renewed.
+    renew: Option<Uptime>,
+}
+
 /// The parts, and the mode of files that name none.
 pub fn parts(volume: &Volume) -> (Vec<Part<'_>>, u32) {
     let object = |source, items, optional| Part::Object { source, items, optional };
@@ -61,6 +70,19 @@ pub fn left_over(ctx: &PodContext, volume: &Volume) -> Option<Ready> {
     written.then(|| Ready { path, read_only: true, live: true, due: poll(ctx), ..Ready::default() })
 }
 
+/// The volume as it is, if time has changed nothing in it. Asking for versions spares a slow link the objects.
+pub async fn confirm(ctx: &PodContext, volume: &Volume, earlier: &Ready) -> Option<Ready> {
+    let basis = earlier.basis.as_ref().filter(|basis| basis.renew.is_none_or(|renew| Uptime::now() < renew))?;
+    let (parts, mut checks) = (parts(volume).0, Vec::<Boxed<_>>::new());
+    for (index, version) in &basis.versions {
+        let Part::Object { source, .. } = parts.get(*index)? else { return None };
+        checks.push(Box::pin(source.is_unchanged(ctx, version)));
+    }
+    let is_unchanged = !join_all(checks).await.contains(&false);
+    let due = poll(ctx).filter(|_| !basis.versions.is_empty()).into_iter().chain(basis.renew).min();
+    is_unchanged.then(|| Ready { due, ..earlier.clone() })
+}
+
 /// The files are in RAM, so writing them does not hold up the executor. `published` is from the last write.
 pub async fn write(ctx: &PodContext, volume: &Volume, published: Option<u64>) -> Result<Ready> {
     let (parts, default_mode) = parts(volume);
@@ -80,7 +102,8 @@ pub async fn write(ctx: &PodContext, volume: &Volume, published: Option<u64>) ->
     let (pod, group) = (&*ctx.pod, ctx.pod.spec.security_context.fs_group);
     let (mut payload, mut tokens, mut due, mut live) = (Payload::default(), tokens.into_iter(), Vec::new(), false);
     let file = |bytes, mode: Option<u32>| File { bytes, mode: mode.unwrap_or(default_mode), owner: None };
-    for part in &parts {
+    let (mut versions, mut renewals) = (Vec::new(), Vec::new());
+    for (index, part) in parts.iter().enumerate() {
         match *part {
             Part::Object { source, items, optional } => {
                 let data = fetched.get(source, optional)?;
@@ -88,6 +111,7 @@ pub async fn write(ctx: &PodContext, volume: &Volume, published: Option<u64>) ->
                 if ctx.objects.announces_for(pod) || !data.is_some_and(|data| data.immutable) {
                     live = true;
                     due.extend(poll(ctx));
+                    versions.push(data.and_then(|data| Some((index, data.version.clone()?))));
                 }
                 let Some(data) = data else { continue };
                 for (key, bytes) in data.entries.iter().filter(|_| items.is_empty()) {
@@ -119,7 +143,7 @@ pub async fn write(ctx: &PodContext, volume: &Volume, published: Option<u64>) ->
                 let mode = owner.or(group).map(|_| 0o600);
                 payload.insert(&wanted.path, File { owner, ..file(held.text.into(), mode) })?;
                 live = true;
-                due.push(held.renew);
+                renewals.push(held.renew);
             }
         }
     }
@@ -130,7 +154,10 @@ pub async fn write(ctx: &PodContext, volume: &Volume, published: Option<u64>) ->
         empty_dir::make_open_dir(&path, if sticky { 0o1777 } else { 0o777 }, group)?;
         atomic::publish(&path, &payload, group)?;
     }
-    Ok(Ready { path, fingerprint, read_only: true, live, due: due.into_iter().min(), ..Ready::default() })
+    let renew = renewals.into_iter().min();
+    let basis = versions.into_iter().collect::<Option<_>>().map(|versions| Basis { versions, renew });
+    let due = due.into_iter().chain(renew).min();
+    Ok(Ready { path, fingerprint, basis, read_only: true, live, due, ..Ready::default() })
 }
 
 fn missing_key(source: Source, key: &str) -> Error {

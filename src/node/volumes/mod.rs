@@ -47,6 +47,15 @@ struct Ready {
     due: Option<Uptime>,
     /// Of the generated files, which spares most refreshes a look at them.
     fingerprint: Option<u64>,
+    basis: Option<generated::Basis>,
+}
+
+/// Why volumes are refreshed.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Prompt {
+    /// `next_refresh` has come, and nothing else has happened.
+    Timer,
+    Change,
 }
 
 impl Volumes {
@@ -54,7 +63,7 @@ impl Volumes {
     /// while its sources are out of reach.
     pub async fn set_up(ctx: &PodContext) -> Result<Self> {
         let mut volumes = Self::default();
-        match volumes.refresh(ctx).await {
+        match volumes.refresh(ctx, Prompt::Change).await {
             Err(error) if volumes.0.len() < mounted(ctx).count() => return Err(error),
             Err(error) => ctx.events.warning(&Subject::pod(&ctx.pod), "FailedMount", error.to_string()),
             Ok(()) => {}
@@ -64,12 +73,11 @@ impl Volumes {
 
     /// Also makes the volumes that a new ephemeral container is the first to mount. A volume that cannot be
     /// updated keeps its files.
-    pub async fn refresh(&mut self, ctx: &PodContext) -> Result<()> {
+    pub async fn refresh(&mut self, ctx: &PodContext, prompt: Prompt) -> Result<()> {
         let wanted: Vec<&Volume> =
             mounted(ctx).filter(|volume| self.find(&volume.name).is_none_or(|ready| ready.live)).collect();
-        let published = |volume: &Volume| self.find(&volume.name).and_then(|ready| ready.fingerprint);
         let work: Vec<Boxed<Result<Ready>>> =
-            wanted.iter().map(|volume| Box::pin(make(ctx, volume, published(volume))) as _).collect();
+            wanted.iter().map(|volume| Box::pin(make(ctx, volume, self.find(&volume.name), prompt)) as _).collect();
         let mut faults = Vec::new();
         for (volume, made) in wanted.iter().zip(join_all(work).await) {
             let ready = made.map(Some).unwrap_or_else(|error| {
@@ -111,17 +119,22 @@ fn mounted(ctx: &PodContext) -> impl Iterator<Item = &Volume> {
     ctx.pod.spec.volumes.iter().filter(|volume| super::support::is_mounted(&ctx.pod, &volume.name))
 }
 
-async fn make(ctx: &PodContext, volume: &Volume, published: Option<u64>) -> Result<Ready> {
+async fn make(ctx: &PodContext, volume: &Volume, earlier: Option<&Ready>, prompt: Prompt) -> Result<Ready> {
     let name = &volume.name;
     if name.is_empty() || name.contains(['/', '.']) {
         return Err(Error::new("its name is not a DNS label"));
+    }
+    if let Some(earlier) = earlier.filter(|_| prompt == Prompt::Timer)
+        && let Some(confirmed) = generated::confirm(ctx, volume, earlier).await
+    {
+        return Ok(confirmed);
     }
     match &volume.source {
         VolumeSource::EmptyDir(source) => empty_dir::make(ctx, name, source).await,
         VolumeSource::HostPath(source) => host::path(source).await,
         VolumeSource::PersistentVolumeClaim(source) => host::claim(ctx, name, source).await,
         VolumeSource::Other(kind) => Err(Error::new(format!("coracle does not implement {kind} volumes"))),
-        _ => generated::write(ctx, volume, published).await,
+        _ => generated::write(ctx, volume, earlier.and_then(|ready| ready.fingerprint)).await,
     }
 }
 
