@@ -34,8 +34,8 @@ use crate::sys::task::Boxed;
 pub trait Api {
     fn get<'a>(&'a self, at: &'a Address) -> Boxed<'a, Reply<Object>>;
 
-    /// The object's `resourceVersion`, for less than the whole object costs.
-    fn version<'a>(&'a self, at: &'a Address) -> Boxed<'a, Reply<String>> {
+    /// The object's `resourceVersion`, for less than the whole object costs. `known` tells what to expect.
+    fn version<'a>(&'a self, at: &'a Address, _known: &Version) -> Boxed<'a, Reply<String>> {
         Box::pin(async { Ok(self.get(at).await?.metadata.resource_version.clone()) })
     }
 
@@ -83,6 +83,21 @@ impl Selector {
     pub fn field(name: &str, value: &str) -> Self {
         let value = value.replace('\\', "\\\\").replace(',', "\\,").replace('=', "\\=");
         Self { labels: String::new(), fields: format!("{name}={value}") }
+    }
+}
+
+/// Of an object that was fetched. The default stands for one that did not exist.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct Version {
+    pub text: String,
+    /// `kubectl apply` leaves a copy of the whole object among them.
+    annotation_bytes: usize,
+}
+
+impl Version {
+    pub fn of(Object { metadata, .. }: &Object) -> Option<Self> {
+        let annotation_bytes = metadata.annotations.values().map(String::len).sum();
+        Some(Self { text: metadata.resource_version.clone(), annotation_bytes }).filter(|own| !own.text.is_empty())
     }
 }
 

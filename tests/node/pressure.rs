@@ -13,8 +13,6 @@ use crate::harness::{Process, TestNode, container_status, eventually, wait_until
 
 const IDLE: &str = "exec sleep 1000";
 
-/// Runs a script on the node, with the state folder as `$0`.
-#[track_caller]
 fn with_flags(flags: &[&str]) -> TestNode {
     let mut node = TestNode::new();
     node.flags.extend(flags.iter().map(ToString::to_string));
@@ -51,7 +49,6 @@ fn check_now(node: &mut TestNode) {
     node.start();
 }
 
-/// A pod in the manifest folder is static, and never evicted. A workload's is not.
 fn pods_of(node: &TestNode, app: &str) -> Vec<Value> {
     node.pods().into_iter().filter(|pod| pod["metadata"]["labels"]["app"] == app).collect()
 }

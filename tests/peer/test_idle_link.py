@@ -25,10 +25,12 @@ def test_mounted_objects_cross_the_link_only_when_they_change(peer: Peer) -> Non
         return node.coracle("exec", "app", "--namespace", peer.namespace, "--", "sh", "-c", script).stdout
 
     (peer.tmp / "ballast").write_text(BALLAST)
-    for kind in (["configmap"], ["secret", "generic"]):
+    # Like `kubectl apply`, --save-config leaves a copy in an annotation.
+    for kind in (["configmap", "--save-config"], ["secret", "generic"]):
         peer.kubectl("create", *kind, "big", f"--from-file={peer.tmp / 'ballast'}")
     write("one")
-    volumes = [{"name": "configmap", "configMap": {"name": "big"}}, {"name": "secret", "secret": {"secretName": "big"}}]
+    secrets = {"sources": [{"secret": {"name": name, "optional": True}} for name in ("big", "absent")]}
+    volumes = [{"name": "configmap", "configMap": {"name": "big"}}, {"name": "secret", "projected": secrets}]
     pod = pod_manifest("app", "exec sleep 1000", volumes=volumes)
     pod["spec"]["containers"][0]["volumeMounts"] = [{"name": kind, "mountPath": f"/{kind}"} for kind in kinds]
     peer.apply(pod)
@@ -41,6 +43,9 @@ def test_mounted_objects_cross_the_link_only_when_they_change(peer: Peer) -> Non
         assert 0 < relay.carried_bytes - before < len(BALLAST) / 2 and read() == now * 2
         write(later)
         wait_for("the new words", lambda: read() == later * 2)  # noqa: B023
+    peer.kubectl("create", "secret", "generic", "absent", "--from-literal=late=here")
+    look = ("exec", "app", "--namespace", peer.namespace, "--", "ls", "/secret")
+    wait_for("the optional Secret", lambda: "late" in node.coracle(*look).stdout)
 
 
 def test_an_idle_node_reports_its_status_every_five_minutes(peer: Peer) -> None:

@@ -20,8 +20,8 @@ use super::address::escape;
 use super::feed::MAX_LIST_BYTES;
 use super::kubeconfig::Kubeconfig;
 use super::login::Login;
-use super::{Address, Api, Failure, LEASES, Page, Reply, Resource, Selector, Watch, jitter};
-use crate::model::{Object, parse_json_within, protobuf};
+use super::{Address, Api, Failure, LEASES, Page, Reply, Resource, Selector, Version, Watch, jitter};
+use crate::model::{Object, parse_json_within, protobuf, text};
 use crate::net::http::{self, Options};
 use crate::sys::clock::{Timestamp, Uptime};
 use crate::sys::lock;
@@ -40,6 +40,9 @@ const BUSY_RETRIES: u32 = 3;
 const MAX_STATUS_VALUES: usize = 25_000;
 const PROTOBUF: &str = "application/vnd.kubernetes.protobuf";
 const METADATA: &str = "application/vnd.kubernetes.protobuf;as=PartialObjectMetadata;g=meta.k8s.io;v=v1";
+const TABLE: &str = "application/json;as=Table;g=meta.k8s.io;v=v1";
+/// A table's descriptions of its columns take about this much more than metadata with no annotations.
+const TABLE_BYTES: usize = 1100;
 
 #[derive(Clone)]
 pub struct Remote {
@@ -260,10 +263,19 @@ impl Api for Remote {
         self.object(Method::GET, at, None)
     }
 
-    fn version<'a>(&'a self, at: &'a Address) -> Boxed<'a, Reply<String>> {
-        let call = self.call(Method::GET, at, &[], None).map(|call| Call { accept: METADATA, ..call });
-        let read = |body: &mut dyn BufRead, _: &Call| {
-            Ok(Page { version: protobuf::resource_version(&decode::whole(body)?)?, ..Page::default() })
+    fn version<'a>(&'a self, at: &'a Address, known: &Version) -> Boxed<'a, Reply<String>> {
+        let (accept, include) = if known.annotation_bytes > TABLE_BYTES { (TABLE, "None") } else { (METADATA, "") };
+        let call = self.call(Method::GET, at, &[("includeObject", include)], None).map(|call| Call { accept, ..call });
+        let read = |body: &mut dyn BufRead, call: &Call| {
+            let body = decode::whole(body)?;
+            let version = match call.accept {
+                TABLE => text(&parse_json_within(&body, MAX_STATUS_VALUES)?["metadata"]["resourceVersion"]).into(),
+                _ => protobuf::resource_version(&body)?,
+            };
+            if version.is_empty() {
+                return Err(Failure::new(0, "the answer holds no version"));
+            }
+            Ok(Page { version, ..Page::default() })
         };
         Box::pin(async move { Ok(self.run(call, read).await?.version) })
     }
@@ -298,13 +310,18 @@ impl Api for Remote {
         let call = Call { limit: Some(span + Duration::from_secs(30)), ..self.call(Method::GET, at, &query, None)? };
         let mut agents = self.shared.agents();
         let new_agent = || Options { read_timeout: None, ..self.shared.options.clone() }.agent();
-        let agent = agents.spare.pop().unwrap_or_else(new_agent);
+        let (is_reused, agent) = (!agents.spare.is_empty(), agents.spare.pop().unwrap_or_else(new_agent));
         let watcher = Arc::new(Watcher(Mutex::new(Some(agent.clone()))));
         agents.watches.retain(|watcher| watcher.strong_count() > 0);
         agents.watches.push(Arc::downgrade(&watcher));
         let (shared, own, (sender, changes)) = (self.shared.clone(), watcher.clone(), async_channel::bounded(4));
         let pump = move || {
-            let pumped = shared.send(&agent, &call).and_then(|mut body| {
+            let begun = match shared.send(&agent, &call) {
+                // A server that is going away ends its watches first, and closes their connections a moment later.
+                Err(Failure { code: 0, .. }) if is_reused && lock(&own.0).is_some() => shared.send(&agent, &call),
+                begun => begun,
+            };
+            let pumped = begun.and_then(|mut body| {
                 while let Some(change) = decode::change(&mut body, call.resource)?
                     && sender.send_blocking(Ok(change)).is_ok()
                 {}

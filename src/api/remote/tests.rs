@@ -118,13 +118,28 @@ fn a_watch_that_ended_leaves_its_connection_to_the_next_until_a_disconnect() {
 }
 
 #[test]
-fn a_version_is_read_from_metadata_in_protobuf_and_from_nothing_else() {
+fn a_watch_dials_again_once_if_its_inherited_connection_closes() {
+    let (ended, closed) = (|| events(&[]), || Answer::Cut(Vec::new()));
+    let (server, remote) = scripted(vec![ended(), closed(), ended(), closed(), closed()]);
+    let is_sound = |_| block_on(remote.watch(&PODS.all(), &Selector::default(), "5").unwrap().next()).is_ok();
+    assert_eq!([(); 3].map(is_sound), [true, true, false]);
+    assert_eq!(Vec::from_iter(server.requests().iter().map(|request| request.connection)), [0, 0, 1, 1, 2]);
+}
+
+#[test]
+fn a_version_comes_as_metadata_or_if_that_is_long_as_a_table() {
     let metadata = b"k8s\0\x0a\x00\x12\x09\x0a\x07\x0a\x01a\x32\x0242";
-    let answers = [&metadata[..], &metadata[..metadata.len() - 1], b"{}"];
-    let (server, remote) = scripted(Vec::from(answers.map(|body| Answer::with(200, &[], body))));
-    let versions = answers.map(|_| block_on(remote.version(&PODS.named("x", "a"))).ok());
-    assert_eq!(versions, [Some("42".into()), None, None]);
-    assert_eq!(server.requests()[0].header("accept"), Some(METADATA));
+    let table = br#"{"kind":"Table","metadata":{"resourceVersion":"42"}}"#;
+    for (whole, annotation_bytes, accept, query) in
+        [(&metadata[..], 300, METADATA, ""), (table, 2000, TABLE, "?includeObject=None")]
+    {
+        let answers = [whole, &whole[..whole.len() - 1], b"{}"];
+        let (server, remote) = scripted(Vec::from(answers.map(|body| Answer::with(200, &[], body))));
+        let (at, known) = (PODS.named("x", "a"), Version { text: "1".into(), annotation_bytes });
+        assert_eq!(answers.map(|_| block_on(remote.version(&at, &known)).ok()), [Some("42".into()), None, None]);
+        let asked = &server.requests()[0];
+        assert!(asked.header("accept") == Some(accept) && asked.target.ends_with(&format!("/a{query}")), "{asked:?}");
+    }
 }
 
 #[test]
@@ -136,6 +151,7 @@ fn a_body_of_any_length_arrives_whole_behind_its_head() {
         block_on(remote.patch_briefly(&PODS.named("x", "a"), &patch)).unwrap();
         assert_eq!(server.requests().last().unwrap().body, patch.to_string().as_bytes());
     }
+    assert_eq!(server.requests()[0].header("accept"), Some(METADATA));
 }
 
 #[test]

@@ -140,10 +140,10 @@ impl Kept {
         self.doubted.ring();
     }
 
-    /// Keeps the server's answer, if a kept pod needs it. Null says that there is no such object.
+    /// Keeps the server's answer, if a kept pod needs it or an older one is kept. Null says that there is no such object.
     pub fn put(&self, need: Need, value: &Value) {
         let id = id_of(need);
-        if need == Need::Node || self.entries.borrow().iter().any(|entry| entry.needs.contains(&id)) {
+        if need == Need::Node || self.has(need) || self.entries.borrow().iter().any(|entry| entry.needs.contains(&id)) {
             self.store(need, value, None);
         }
     }

@@ -5,6 +5,7 @@ use std::rc::Rc;
 
 use serde_json::Value;
 
+use crate::api::Version;
 use crate::model::decode_base64;
 use crate::sys::{Error, Result};
 
@@ -16,13 +17,13 @@ pub struct Data {
     pub immutable: bool,
     /// Empty for a ConfigMap.
     pub secret_type: String,
-    /// The object's `resourceVersion`, if it has just come from a cluster's server.
-    pub version: Option<String>,
+    /// If it has just come from a cluster's server.
+    pub version: Option<Version>,
 }
 
 impl Data {
     /// Null stands for an object that does not exist.
-    pub(super) fn read(value: &Value, version: Option<String>) -> Result<Option<Rc<Self>>> {
+    pub(super) fn read(value: &Value, version: Option<Version>) -> Result<Option<Rc<Self>>> {
         if value.is_null() {
             return Ok(None);
         }

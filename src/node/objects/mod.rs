@@ -20,7 +20,7 @@ use smol::future::{FutureExt, yield_now};
 use smol::lock::Mutex;
 
 use super::kept::{self, Kept, Need};
-use crate::api::{self, Address, Api, Failure, Reply, Resource};
+use crate::api::{self, Address, Api, Failure, Reply, Resource, Version};
 use crate::config::apply::mark_of;
 use crate::model::{Object, Pod, Service};
 use crate::sys::clock::timeout;
@@ -160,7 +160,7 @@ impl Objects {
                     Err(Failure { code: Failure::NOT_FOUND, .. }) => Value::Null,
                     found => {
                         let found = found?;
-                        version = Some(found.metadata.resource_version.clone()).filter(|text| !text.is_empty());
+                        version = Version::of(&found);
                         kept::of_object(found.to_value())
                     }
                 };
@@ -175,14 +175,20 @@ impl Objects {
 
     /// Whether the cluster's ConfigMap or Secret still has this version. After any failure it counts as changed, so
     /// that a fetch deals with the cause.
-    pub async fn is_unchanged(&self, pod: &Pod, resource: &'static Resource, name: &str, version: &str) -> bool {
+    pub async fn is_unchanged(&self, pod: &Pod, resource: &'static Resource, name: &str, known: &Version) -> bool {
         let namespace = &pod.metadata.namespace;
         let is_unkept = self.kept().is_some_and(|kept| !kept.has(Need::Data(resource, namespace, name)));
         let (Ok(api), false) = (self.api_for(pod), is_unkept) else { return false };
         let at = resource.named(namespace, name);
-        let request = async { Ok(Some(Rc::new(Data { version: Some(api.version(&at).await?), ..Data::default() }))) };
-        let answer = self.share(format!("version of {at}"), Box::pin(request)).await;
-        answer.is_ok_and(|data| data.is_some_and(|data| data.version.as_deref() == Some(version)))
+        // The answer is whether it is the same, so only those who know the same version can share it.
+        let request = async {
+            let found = match api.version(&at, known).await {
+                Err(Failure { code: Failure::NOT_FOUND, .. }) => String::new(),
+                found => found?,
+            };
+            Ok((found == known.text).then(Rc::default))
+        };
+        self.share(format!("version {} of {at}", known.text), Box::pin(request)).await.is_ok_and(|same| same.is_some())
     }
 
     /// Sends the request, unless another caller's with this key will do.

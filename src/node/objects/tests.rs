@@ -111,6 +111,10 @@ fn only_the_same_version_counts_as_unchanged() {
     let version = block_on(objects.config_map(&pod("api"), "c")).unwrap().unwrap().version.clone().unwrap();
     let check = |_| block_on(objects.is_unchanged(&pod("api"), &api::CONFIG_MAPS, "c", &version));
     assert_eq!([(); 4].map(check), [true, false, false, false]);
+
+    let objects = self::objects(&[Err(Failure::new(404, "")), at("9")]);
+    let is_absent = |_| block_on(objects.is_unchanged(&pod("api"), &api::CONFIG_MAPS, "c", &Version::default()));
+    assert_eq!([(); 2].map(is_absent), [true, false]);
 }
 
 #[test]

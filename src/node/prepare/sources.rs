@@ -6,7 +6,7 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crate::api::events::Subject;
-use crate::api::{CONFIG_MAPS, Reply, SECRETS};
+use crate::api::{CONFIG_MAPS, Reply, SECRETS, Version};
 use crate::image::Credentials;
 use crate::node::PodContext;
 use crate::node::objects::Data;
@@ -24,7 +24,7 @@ pub enum Source<'a> {
 }
 
 impl Source<'_> {
-    pub async fn is_unchanged(self, ctx: &PodContext, version: &str) -> bool {
+    pub async fn is_unchanged(self, ctx: &PodContext, version: &Version) -> bool {
         let (resource, name) = match self {
             Self::ConfigMap(name) => (&CONFIG_MAPS, name),
             Self::Secret(name) => (&SECRETS, name),

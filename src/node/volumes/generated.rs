@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use super::atomic::{self, File, Payload};
 use super::{Ready, empty_dir, next_check, token};
+use crate::api::Version;
 use crate::model::{DownwardApiFile, KeyToPath, Pod, TokenProjection, Volume, VolumeSource};
 use crate::node::PodContext;
 use crate::node::prepare::sources::{Fetched, Source};
@@ -22,7 +23,7 @@ pub enum Part<'a> {
 #[derive(Clone, Default)]
 pub struct Basis {
     /// Of each object that can change, after the index of its part.
-    versions: Vec<(usize, String)>,
+    versions: Vec<(usize, Version)>,
     /// When the first of its tokens is to be renewed.
     renew: Option<Uptime>,
 }
@@ -111,7 +112,8 @@ pub async fn write(ctx: &PodContext, volume: &Volume, published: Option<u64>) ->
                 if ctx.objects.announces_for(pod) || !data.is_some_and(|data| data.immutable) {
                     live = true;
                     due.extend(poll(ctx));
-                    versions.push(data.and_then(|data| Some((index, data.version.clone()?))));
+                    let version = data.map_or_else(|| Some(Version::default()), |data| data.version.clone());
+                    versions.push(version.map(|version| (index, version)));
                 }
                 let Some(data) = data else { continue };
                 for (key, bytes) in data.entries.iter().filter(|_| items.is_empty()) {

@@ -12,8 +12,6 @@ from .usage import Doc
 
 # A standalone node's idle timers all divide this. In a cluster, mounted ConfigMaps are also checked once a minute.
 TICK_SECONDS = 20
-# Ten minutes by default: either node reports its status every five, and renews each watch within ten.
-TRAFFIC_WINDOWS = 10
 COUNTERS = f"""table ip measure
 delete table ip measure
 table ip measure {{
@@ -84,7 +82,7 @@ def traffic(pods: Callable[[Subject], list[Doc]], subject: Subject) -> Doc:
     run("nft", "-f", "-", stdin=COUNTERS)
     time.sleep(subject.settings.settle)
     before, began = control_bytes(), time.monotonic()
-    time.sleep(subject.settings.window * TRAFFIC_WINDOWS)
+    time.sleep(subject.settings.traffic_window)
     if not (sent := control_bytes() - before):
         sys.exit(f"measure: traffic is counted only for a node that reaches the API server at {NODE_IP}")
     return {"control_mb_per_day": round(sent * 86400 / (time.monotonic() - began) / 1e6, 2)}

@@ -24,6 +24,7 @@ class Settings:
     samples: int
     settle: float
     window: float
+    traffic_window: float
     megabytes: int
 
 

@@ -153,6 +153,7 @@ impl TestNode {
     }
 
     /// Runs a script on the node, with the state folder as `$0`.
+    #[track_caller]
     pub fn shell(&self, script: &str) -> String {
         Process::spawn(self.program("sh").args(["-c", script]).arg(self.state_dir())).wait().success()
     }

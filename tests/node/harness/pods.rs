@@ -40,7 +40,7 @@ impl TestNode {
         self.write_manifest(&format!("{name}.json"), pod_manifest(name, spec).to_string());
     }
 
-    /// A Deployment, a Job, or a CronJob that is suspended.
+    /// A Deployment, a Job, or a CronJob that is suspended. Its pods are not static, so they can be evicted.
     pub fn add_workload(&self, kind: &str, name: &str, spec: Value) {
         let labels = json!({"app": name});
         let mut template = json!({"metadata": {"labels": labels}, "spec": pod_manifest(name, spec)["spec"]});
