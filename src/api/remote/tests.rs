@@ -96,7 +96,8 @@ fn a_watch_that_a_load_balancer_cuts_has_ended_and_not_failed() {
     let line = format!("{}\n", json!({"type": "ADDED", "object": pod("a", "6")}));
     let head = format!("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n{:x}\r\n{line}\r\n", line.len());
     for rest in ["", "ff\r\n{\"type\":"] {
-        let (_server, remote) = scripted(vec![Answer::Cut(format!("{head}{rest}").into()), Answer::Cut(Vec::new())]);
+        let answers = [format!("{head}{rest}"), String::new(), String::new()];
+        let (_server, remote) = scripted(Vec::from(answers.map(|text| Answer::Cut(text.into()))));
         let watch = || remote.watch(&PODS.all(), &Selector::default(), "5").unwrap();
         let cut = watch();
         assert!(block_on(cut.next()).unwrap().is_some() && block_on(cut.next()).unwrap().is_none());
