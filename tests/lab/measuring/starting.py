@@ -11,7 +11,7 @@ from nodes import start_node
 from .subject import OBEDIENT, Subject, pod
 from .usage import Doc, percentiles
 
-GROWTH_ROUNDS = 5
+GROWTH_ROUNDS = 9
 GROWTH_PAUSE = 2  # for the kernel to free the namespaces, and the node to send its events
 
 
