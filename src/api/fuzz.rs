@@ -16,6 +16,7 @@ pub const ANSWERS: Target = Target {
             r#"{"kind":"PodList","metadata":{"resourceVersion":"1"},"items":[{"metadata":{"name":"a\"]"}}, {"a":[{}]}]}"#,
             "{\"type\":\"ADDED\",\"object\":{\"metadata\":{\"resourceVersion\":\"1\"}}}\n\n\
              {\"type\":\"ERROR\",\"object\":{\"code\":410,\"details\":{\"retryAfterSeconds\":1}}}",
+            "k8s\0\n\0\x12\x09\n\x07\n\x01a\x32\x0242",
         ])
     },
 };
