@@ -71,6 +71,41 @@ fn a_connection_is_reused_until_the_identity_changes() {
 }
 
 #[test]
+fn a_small_head_waits_for_its_body() {
+    /// A body that, when it is asked for, looks at what the server has so far.
+    struct Onlooker(std::net::TcpListener, Option<std::net::TcpStream>);
+    impl std::io::Read for Onlooker {
+        fn read(&mut self, body: &mut [u8]) -> std::io::Result<usize> {
+            let server = self.1.insert(self.0.accept()?.0);
+            server.set_nonblocking(true)?;
+            assert!(server.peek(&mut [0]).is_err(), "the head went alone");
+            std::io::Write::write_all(server, &testing::response(200, &[], b""))?;
+            body[0] = b'x';
+            Ok(1)
+        }
+    }
+    testing::isolate_network();
+    let mut body = Onlooker(std::net::TcpListener::bind("127.0.0.1:0").unwrap(), None);
+    let request = Options::default().agent().put(format!("http://{}/", body.0.local_addr().unwrap()));
+    request.header("Content-Length", 1).send(ureq::SendBody::from_reader(&mut body)).unwrap();
+    let mut arrived = [0; 1024];
+    let length = body.1.unwrap().peek(&mut arrived).unwrap();
+    assert!(arrived[..length].ends_with(b"\r\n\r\nx"));
+}
+
+#[test]
+fn a_body_of_any_size_arrives_whole() {
+    let server = Server::start(None, hello);
+    let (agent, url) = (Options::default().agent(), format!("http://{}/", server.address()));
+    let bodies = (1200..1450).chain([0, 1, 100_000]).map(|size: u32| (0..size).map(|at| (at % 251) as u8).collect());
+    let bodies: Vec<Vec<u8>> = bodies.collect();
+    for body in &bodies {
+        agent.put(&url).send(body).unwrap().into_body().read_to_vec().unwrap();
+    }
+    assert!(server.requests().iter().map(|request| &request.body).eq(&bodies));
+}
+
+#[test]
 fn a_stalled_read_ends_by_timeout_or_by_shutdown() {
     let server = Server::start(None, |_| Reply::Stall(b"HTTP/1.1 200 OK\r\n\r\nso far".into()));
     let url = format!("http://{}/", server.address());
