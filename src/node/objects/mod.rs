@@ -28,8 +28,8 @@ use crate::sys::task::Boxed;
 use crate::sys::{Context, Error, Result};
 
 const FOLDER_WAIT: Duration = Duration::from_secs(10);
-/// The node may hear of a pod before the server's authorizer does, which then refuses the pod's objects.
-const AUTHORIZER_WAITS_MS: [u64; 7] = [3, 7, 15, 40, 100, 300, 600];
+/// The node may hear of a pod before the server's own caches do.
+const LAG_WAITS_MS: [u64; 7] = [3, 7, 15, 40, 100, 300, 600];
 
 pub struct Token {
     pub text: String,
@@ -327,12 +327,18 @@ async fn bound_volume(api: &dyn Api, at: &Address) -> Reply<Value> {
 
 /// Gets an object that belongs to a pod, or posts `request` to it.
 async fn ask(api: &dyn Api, at: &Address, request: Option<&Value>) -> Reply<Object> {
-    let mut waits = AUTHORIZER_WAITS_MS.into_iter();
+    let mut waits = LAG_WAITS_MS.into_iter();
     loop {
         let reply = request.map_or_else(|| api.get(at), |request| api.create(at, request)).await;
         match (&reply, waits.next()) {
-            (Err(Failure { code: Failure::FORBIDDEN, .. }), Some(ms)) => Timer::after(Duration::from_millis(ms)).await,
+            (Err(failure), Some(ms)) if may_be_lag(failure) => Timer::after(Duration::from_millis(ms)).await,
             _ => return reply,
         };
     }
+}
+
+/// Until they know a pod, the authorizer forbids its objects, and admission answers a token request with "not found".
+fn may_be_lag(failure: &Failure) -> bool {
+    let is_about_pod = failure.details.as_ref().is_some_and(|details| details["kind"] == "pod");
+    failure.code == Failure::FORBIDDEN || (failure.code == Failure::NOT_FOUND && is_about_pod)
 }

@@ -26,8 +26,8 @@ impl Api for Scripted {
         unreachable!()
     }
 
-    fn create<'a>(&'a self, _: &'a Address, _: &'a Value) -> Boxed<'a, Reply<Object>> {
-        unreachable!()
+    fn create<'a>(&'a self, at: &'a Address, _: &'a Value) -> Boxed<'a, Reply<Object>> {
+        self.get(at)
     }
 
     fn update<'a>(&'a self, _: &'a Address, _: &'a Value) -> Boxed<'a, Reply<Object>> {
@@ -102,6 +102,18 @@ fn a_lagging_authorizer_is_waited_for_and_a_firm_one_reported() {
     assert_eq!(block_on(read(&lagging, "api")).as_deref(), Some("late"));
     let error = block_on(objects(&vec![refused; 8]).secret(&pod("api"), "s")).err().unwrap();
     assert_eq!(error.to_string(), "cannot fetch Secret default/s: no relationship found");
+}
+
+#[test]
+fn a_token_waits_for_admission_to_know_the_pod_but_not_for_a_missing_account() {
+    let missing = |kind: &str| {
+        let details = Some(Box::new(json!({"kind": kind})));
+        Err(Failure { details, ..Failure::new(404, format!("{kind} not found")) })
+    };
+    let granted = Ok(json!({"kind": "TokenRequest", "metadata": {}, "status": {"token": "late"}}));
+    let token = |first| block_on(objects(&[missing(first), granted.clone()]).token(&pod("api"), "", 600, true));
+    assert_eq!(token("pod").unwrap().text, "late");
+    assert!(token("serviceaccounts").err().unwrap().to_string().ends_with("serviceaccounts not found"));
 }
 
 #[test]
