@@ -135,7 +135,7 @@ impl Timestamp {
             }
             _ => return None,
         };
-        Some(Self { seconds: day.seconds + time - offset, nanos })
+        Some(Self { seconds: within_four_digit_years(day.seconds + time - offset), nanos })
     }
 
     /// Reads HTTP's `Sun, 06 Nov 1994 08:49:37 GMT`.
@@ -157,6 +157,11 @@ impl Timestamp {
 }
 
 const DAYS_TO_1970: i64 = 719_468;
+
+/// RFC 3339 has no other years, so a time that an offset or a sum took past them could not be read again.
+fn within_four_digit_years(seconds: i64) -> i64 {
+    seconds.clamp(-62_167_219_200, 253_402_300_799)
+}
 
 fn days_before_year(year: i64) -> i64 {
     year * 365 + year.div_euclid(4) - year.div_euclid(100) + year.div_euclid(400)
@@ -182,8 +187,9 @@ fn number(text: &str, at: usize, width: usize, max: i64) -> Option<i64> {
 
 impl fmt::Display for Timestamp {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let (year, month, day) = date_of(self.seconds.div_euclid(86_400));
-        let time = self.seconds.rem_euclid(86_400);
+        let seconds = within_four_digit_years(self.seconds);
+        let (year, month, day) = date_of(seconds.div_euclid(86_400));
+        let time = seconds.rem_euclid(86_400);
         write!(out, "{year:04}-{month:02}-{day:02}T{:02}:{:02}:{:02}", time / 3600, time / 60 % 60, time % 60)?;
         if out.alternate() {
             write!(out, ".{:09}", self.nanos)?;
@@ -232,6 +238,8 @@ mod tests {
             ("2024-02-29T12:00:00.5Z", Some((1_709_208_000, 500_000_000))),
             ("2040-01-01T01:00:00.0000000019+01:00", Some((2_208_988_800, 1))),
             ("0001-01-01T00:00:00Z", Some((-62_135_596_800, 0))),
+            ("0000-01-01T00:00:00+05:30", Some((-62_167_219_200, 0))),
+            ("9999-12-31T23:59:59-00:01", Some((253_402_300_799, 0))),
             ("2023-02-29T00:00:00Z", None),
             ("2023-01-01T00:00:00", None),
             ("2023-01-01T00:00:00.Z", None),
@@ -239,6 +247,12 @@ mod tests {
         ] {
             assert_eq!(Timestamp::parse(text).map(|time| (time.seconds, time.nanos)), want, "{text}");
         }
+    }
+
+    #[test]
+    fn a_time_beyond_four_digit_years_prints_as_the_nearest_within() {
+        assert_eq!(Timestamp::from_seconds(i64::MIN).to_string(), "0000-01-01T00:00:00Z");
+        assert_eq!(Timestamp::from_seconds(i64::MAX).to_string(), "9999-12-31T23:59:59Z");
     }
 
     #[test]
