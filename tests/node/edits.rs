@@ -350,6 +350,8 @@ fn a_trial_does_not_run_out_during_a_halt() {
     apps.node.wait_for_exit();
     assert_eq!((before.len(), failures(&apps)), (1, before));
     apps.node.start();
+    // Until it has set its trap, it would miss the last stop signal and use up its grace period.
+    apps.node.wait_for_log("slow", "main", "runs 2");
 }
 
 #[test]
