@@ -14,8 +14,6 @@ static OPTIONS: Resource = Resource { api_version: "meta.k8s.io/v1", kind: "Dele
 const DEADLINE: &str = "metadata.deletionTimestamp";
 const GRACE: &str = "metadata.deletionGracePeriodSeconds";
 const FINALIZERS: &str = "metadata.finalizers";
-/// The end of the year 9999, after which a time cannot be read back.
-const LAST_SECOND: i64 = 253_402_300_799;
 
 /// Whether the object has been deleted, and nothing holds it any longer.
 pub fn is_due(object: &Value) -> bool {
@@ -120,7 +118,7 @@ fn policy(how: &Value) -> Reply<Option<&'static str>> {
 }
 
 fn set_deadline(object: &mut Value, from: i64, grace: i64) {
-    let deadline = Timestamp::from_seconds(from.saturating_add(grace).min(LAST_SECOND));
+    let deadline = Timestamp::from_seconds(from.saturating_add(grace));
     tree::set_text(object, DEADLINE, &deadline.to_string());
     tree::set(object, GRACE, grace.into());
 }
