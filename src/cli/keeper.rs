@@ -34,11 +34,7 @@ pub fn run(mut flags: Flags) -> Result<ExitCode> {
             let _ = net::reset(&dirs);
         }
     };
-    if pause {
-        runtime::run_pause(&dirs)
-    } else {
-        runtime::run_keeper(dirs.clone(), &cgroup_parent, origin, &clear_up)
-    }?;
+    if pause { runtime::run_pause() } else { runtime::run_keeper(dirs.clone(), &cgroup_parent, origin, &clear_up) }?;
     Ok(ExitCode::SUCCESS)
 }
 

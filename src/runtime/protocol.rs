@@ -259,7 +259,7 @@ impl Home {
         self.0.join("binary")
     }
 
-    /// An empty directory, on which each launcher builds a root in its own mount namespace.
+    /// An empty directory, on which the keeper builds the root of its blank mount namespace.
     pub fn stage(&self) -> PathBuf {
         self.0.join("stage")
     }

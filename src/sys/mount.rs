@@ -19,6 +19,8 @@ use super::{Context, Error, Result, files};
 pub const TMPFS_MAGIC: u32 = 0x0102_1994;
 const MAX_TABLE_BYTES: u64 = 64 << 20;
 const DIRECTORY: OFlags = OFlags::RDONLY.union(OFlags::DIRECTORY).union(OFlags::CLOEXEC);
+const CLONE: OpenTreeFlags =
+    OpenTreeFlags::OPEN_TREE_CLONE.union(OpenTreeFlags::OPEN_TREE_CLOEXEC).union(OpenTreeFlags::AT_EMPTY_PATH);
 
 /// A line of `mountinfo`.
 #[derive(Debug, PartialEq, Eq)]
@@ -97,8 +99,12 @@ pub fn new(kind: &str, target: &Path, flags: MountFlags, options: &str) -> rusti
 
 /// A copy of the mounts at and below `source`, not yet attached anywhere.
 pub fn clone_tree(source: BorrowedFd) -> rustix::io::Result<OwnedFd> {
-    let clone = OpenTreeFlags::OPEN_TREE_CLONE | OpenTreeFlags::OPEN_TREE_CLOEXEC;
-    open_tree(source, c"", clone | OpenTreeFlags::AT_EMPTY_PATH | OpenTreeFlags::AT_RECURSIVE)
+    open_tree(source, c"", CLONE | OpenTreeFlags::AT_RECURSIVE)
+}
+
+/// The same without the mounts below `source`.
+pub fn clone_one(source: BorrowedFd) -> rustix::io::Result<OwnedFd> {
+    open_tree(source, c"", CLONE)
 }
 
 /// Mounts what `clone_tree` gave on exactly the file behind `target`. `tree` then names the new mount.

@@ -8,7 +8,7 @@ use rustix::thread::{ThreadNameSpaceType, move_into_thread_name_spaces};
 
 use super::poller::{Poller, Watched};
 use crate::runtime::Cgroups;
-use crate::runtime::launch::{Launch, Stdio, report};
+use crate::runtime::launch::{Launch, Stdio, make_blank, report};
 use crate::runtime::protocol::{Home, State};
 use crate::sys::dirs::Dirs;
 use crate::sys::process::{self, Fork, SingleThread};
@@ -21,6 +21,7 @@ pub struct Host {
     pub boot_id: String,
     thread: SingleThread,
     own_pidfd: OwnedFd,
+    blank: OwnedFd,
 }
 
 pub enum PidNamespace<'a> {
@@ -50,7 +51,8 @@ impl Host {
     pub fn new(dirs: Dirs, cgroups: Cgroups, thread: SingleThread) -> Result<Self> {
         let boot_id = clock::boot_id()?;
         let own_pidfd = pidfd_open(getpid(), PidfdFlags::empty()).context(|| "cannot open a pidfd")?;
-        Ok(Self { dirs, cgroups, poller: Poller::new()?, boot_id, thread, own_pidfd })
+        let blank = make_blank(&Home::of(&dirs).stage()).context(|| "cannot prepare containers' mount namespaces")?;
+        Ok(Self { dirs, cgroups, poller: Poller::new()?, boot_id, thread, own_pidfd, blank })
     }
 
     pub fn dir(&self, id: &str) -> PathBuf {
@@ -65,13 +67,15 @@ impl Host {
         let launch = Launch {
             dirs: &self.dirs,
             cgroups: &self.cgroups,
+            blank: self.blank.as_fd(),
             dir,
             start,
             stdio: order.stdio,
             report: theirs.as_fd(),
             stage: Default::default(),
         };
-        let keep: Vec<_> = order.stdio.into_iter().flatten().chain([order.input, launch.report]).collect();
+        let keep: Vec<_> =
+            order.stdio.into_iter().flatten().chain([order.input, launch.report, launch.blank]).collect();
         let new_pid_namespace = matches!(order.namespace, PidNamespace::New);
         let how = Fork { new_pid_namespace, cgroup: cgroup.as_ref().map(AsFd::as_fd), keep: &keep };
         // Joining a pid namespace moves only the children that come after.

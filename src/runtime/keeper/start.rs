@@ -83,7 +83,6 @@ pub fn run_keeper(dirs: Dirs, cgroup_parent: &str, origin: Origin, clear_up: &dy
 fn become_host(dirs: Dirs, cgroup_parent: &str, thread: SingleThread) -> Result<Host> {
     set_up_process().context(|| "cannot set up the keeper's process")?;
     let cgroups = Cgroups::open(cgroup_parent, &dirs.id)?;
-    files::create_dir(&Home::of(&dirs).stage())?;
     Host::new(dirs, cgroups, thread)
 }
 

@@ -4,11 +4,13 @@
 //! undoes the rest; the keeper removes the cgroup.
 
 mod capabilities;
+mod image;
 mod pause;
 mod plan;
 mod program;
 pub mod report;
 mod root;
+mod site;
 mod system;
 pub(super) mod users;
 mod volumes;
@@ -16,22 +18,25 @@ mod volumes;
 use std::cell::Cell;
 use std::fs::File;
 use std::io::Seek;
-use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
+use std::os::fd::{AsFd, BorrowedFd};
 use std::path::Path;
 
 use rustix::fs::{FileType, Mode, OFlags};
 use rustix::thread::{ThreadNameSpaceType, UnshareFlags, move_into_link_name_space, move_into_thread_name_spaces};
 
-use super::protocol::{self, Home, MAX_MESSAGE_BYTES, Start, Streams};
+use super::protocol::{self, MAX_MESSAGE_BYTES, Start, Streams};
 use super::{Cgroups, Stage, devices, logs, seccomp};
 use crate::sys::dirs::Dirs;
 use crate::sys::root::Root;
 use crate::sys::{Context, Error, Result, files, mount, process, tree};
+use image::Image;
+pub use image::probe_overlay;
 pub use pause::run_pause;
 pub use plan::Plan;
 pub use program::Stdio;
 use program::{Setting, Terminal};
-pub use root::probe_overlay;
+pub use site::make_blank;
+use site::{Luggage, STAGE, Site, Tree};
 
 const MAX_ACCOUNTS_BYTES: u64 = 4 << 20;
 const SETTING: &str = "setting";
@@ -40,6 +45,8 @@ const SETTING: &str = "setting";
 pub struct Launch<'a> {
     pub dirs: &'a Dirs,
     pub cgroups: &'a Cgroups,
+    /// What `make_blank` gave.
+    pub blank: BorrowedFd<'a>,
     /// The keeper's directory for the container.
     pub dir: &'a Path,
     pub start: &'a Start,
@@ -58,7 +65,6 @@ impl Launch<'_> {
 /// Starts a container. Like the next two, it returns only if it fails.
 pub fn container(launch: &Launch, plan: BorrowedFd) -> Result<()> {
     let plan = read_plan(plan)?;
-    let stage = Home::of(launch.dirs).stage();
     rustix::process::umask(Mode::empty());
     match logs::create(launch.start.log.as_ref()) {
         // The keeper drops the output until the disk takes it.
@@ -71,12 +77,11 @@ pub fn container(launch: &Launch, plan: BorrowedFd) -> Result<()> {
     report::check_awaited(launch.report)?;
     program::set_oom_score(plan.oom_score_adj)?;
     join_sandbox(&plan)?;
-    let terminal = build_root(launch, &plan, &stage, &mut setting)?;
-    files::write_atomic(&launch.dir.join(SETTING), &protocol::encode(&setting))?;
+    let terminal = build_root(launch, &plan, &mut setting)?;
     if !plan.privileged {
         process::unshare(UnshareFlags::NEWCGROUP).context(|| "cannot create a cgroup namespace")?;
     }
-    root::switch_to(&stage)?;
+    root::switch_to(STAGE.as_ref())?;
     program::run(&setting, &plan.args, launch.stdio, terminal, launch.report)
 }
 
@@ -106,7 +111,7 @@ pub fn pause(launch: &Launch, plan: BorrowedFd) -> Result<()> {
     launch.cgroups.join(&launch.start.cgroup)?;
     launch.cgroups.confine(&launch.start.cgroup, false, &[])?;
     join_sandbox(&plan)?;
-    pause::exec(launch.dirs, launch.report)
+    pause::exec(launch.dirs, launch.report, launch.blank)
 }
 
 fn read_plan(plan: BorrowedFd) -> Result<Plan> {
@@ -149,35 +154,41 @@ fn join_sandbox(plan: &Plan) -> Result<()> {
 }
 
 /// Every descriptor that it opens on the machine's files is closed when it returns.
-fn build_root(launch: &Launch, plan: &Plan, stage: &Path, setting: &mut Setting) -> Result<Option<Terminal>> {
+fn build_root(launch: &Launch, plan: &Plan, setting: &mut Setting) -> Result<Option<Terminal>> {
+    let (cgroups, cgroup) = (launch.cgroups, &launch.start.cgroup);
     let mounting = |bind: &plan::Bind| format!("cannot mount a volume at {}", bind.target);
-    let trees = plan.binds.iter().map(|bind| take_volume(launch, bind).context(|| mounting(bind)));
-    let trees = trees.collect::<Result<Vec<_>>>()?;
-    root::leave_the_machines_mounts()?;
-    let (root, other_parts) = root::mount_image(plan, stage)?;
+    let mounting_cgroup = || "cannot mount the container's cgroup";
+    let throttle_counters = system::throttle_counters()?;
+    let (site, (trees, image, cgroup_trees)) = Site::move_in(launch.blank, &|luggage| {
+        let trees = plan.binds.iter().map(|bind| pack_volume(launch, bind, luggage).context(|| mounting(bind)));
+        let (trees, image) = (trees.collect::<Result<Vec<_>>>()?, Image::pack(plan, luggage)?);
+        Ok((trees, image, system::pack_cgroups(cgroups, cgroup, plan.privileged, luggage).context(mounting_cgroup)?))
+    })?;
+    let (root, other_parts) = image.mount(STAGE.as_ref())?;
     launch.as_part_of(Stage::Create, find_user(&root, plan, setting))?;
+    if launch.start.tty {
+        setting.default_variable("TERM", "xterm");
+    }
     for (bind, tree) in plan.binds.iter().zip(&trees).filter(|(bind, _)| bind.seed) {
         let copied = root.ensure(bind.target.as_ref(), FileType::Directory).and_then(|from| tree::copy(&from, tree));
         copied.context(|| format!("cannot copy the image's files into its volume at {}", bind.target))?;
     }
     let null = system::mount_all(&root, plan.privileged)?;
-    if let Some(granted) = &plan.devices {
-        devices::place(&root.open_path("/dev".as_ref(), OFlags::PATH)?, granted, &setting.identity)?;
-    }
-    launch.cgroups.confine(&launch.start.cgroup, plan.privileged, plan.devices.as_deref().unwrap_or_default())?;
-    system::mount_cgroups(&root, launch.cgroups, &launch.start.cgroup, plan.privileged)
-        .context(|| "cannot mount the container's cgroup")?;
+    site.on_the_machine(&mut || {
+        give_devices(launch, plan, &root, setting)?;
+        files::write_atomic(&launch.dir.join(SETTING), &protocol::encode(setting))
+    })?;
+    system::mount_cgroups(&root, &cgroup_trees, plan.privileged).context(mounting_cgroup)?;
     for (bind, tree) in plan.binds.iter().zip(&trees) {
         volumes::place(&root, bind, tree).context(|| mounting(bind))?;
     }
     let terminal = launch.start.tty.then(|| Terminal::open(&root)).transpose()?;
     if let Some(terminal) = &terminal {
         system::mount_console(&root, terminal.slave.as_fd()).context(|| "cannot mount /dev/console")?;
-        setting.default_variable("TERM", "xterm");
     }
     root.ensure(plan.working_dir.as_ref(), FileType::Directory).context(|| "cannot make the working directory")?;
     if !plan.privileged {
-        system::restrict(&root, &null)?;
+        system::restrict(&root, &null, &throttle_counters)?;
     }
     if plan.read_only_root {
         let mut parts = other_parts.iter().map(AsFd::as_fd).chain([root.as_fd()]);
@@ -186,12 +197,22 @@ fn build_root(launch: &Launch, plan: &Plan, stage: &Path, setting: &mut Setting)
     Ok(terminal)
 }
 
-/// A copy of the source's mounts. It is taken in the machine's mount namespace, so it is a peer of the original,
-/// and can pass mounts back to it however private the rest of the container is.
-fn take_volume(launch: &Launch, bind: &plan::Bind) -> Result<OwnedFd> {
+fn pack_volume(launch: &Launch, bind: &plan::Bind, luggage: &mut Luggage) -> Result<Tree> {
     let source = launch.as_part_of(Stage::Configure, volumes::open_source(bind))?;
     launch.as_part_of(Stage::Create, volumes::check_propagation(&source, bind))?;
-    Ok(mount::clone_tree(source.as_fd())?)
+    volumes::pack(&source, bind, luggage)
+}
+
+/// Makes the nodes beyond the standard ones, and then denies every other device.
+fn give_devices(launch: &Launch, plan: &Plan, root: &Root, setting: &Setting) -> Result<()> {
+    let dev = || root.open_path("/dev".as_ref(), OFlags::PATH);
+    if plan.privileged {
+        system::copy_devices(&dev()?.into(), "".as_ref()).context(|| "cannot fill /dev")?;
+    }
+    if let Some(granted) = &plan.devices {
+        devices::place(&dev()?, granted, &setting.identity)?;
+    }
+    launch.cgroups.confine(&launch.start.cgroup, plan.privileged, plan.devices.as_deref().unwrap_or_default())
 }
 
 /// It comes before any other mount, so only the image's own files have a say.

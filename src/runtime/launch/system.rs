@@ -3,7 +3,7 @@
 use std::fs;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use rustix::fs::{
     AtFlags, FileType, Gid, Mode, OFlags, Uid, chownat, fstat, makedev, mkdirat, mknodat, openat, symlinkat,
@@ -11,6 +11,7 @@ use rustix::fs::{
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, MountPropagationFlags, mount_change};
 
+use super::site::{Luggage, Tree};
 use crate::runtime::Cgroups;
 use crate::runtime::cgroups::{MOUNT, STANDARD_DEVICES};
 use crate::sys::root::{Root, fd_path};
@@ -44,7 +45,7 @@ pub fn mount_all(root: &Root, privileged: bool) -> Result<OwnedFd> {
         Err(error) if error.errno() != Some(Errno::NODEV) => return Err(error),
         _ => {}
     }
-    fill_dev(&dev, privileged).context(|| "cannot fill /dev")
+    fill_dev(&dev).context(|| "cannot fill /dev")
 }
 
 /// Mounts on the entry of `parent` that `path` ends in, and gives the new mount.
@@ -62,28 +63,25 @@ fn mount_in(parent: BorrowedFd, path: &str, kind: &str, flags: MountFlags, optio
     mounted.and_then(|()| open()).cannot("mount", path.as_ref())
 }
 
-fn fill_dev(dev: &OwnedFd, privileged: bool) -> Result<OwnedFd> {
+fn fill_dev(dev: &OwnedFd) -> Result<OwnedFd> {
     for (name, major, minor) in STANDARD_DEVICES {
         mknodat(dev, name, FileType::CharacterDevice, Mode::from_raw_mode(0o666), makedev(major.into(), minor.into()))?;
     }
     for (name, target) in LINKS {
         symlinkat(target, dev, name)?;
     }
-    if privileged {
-        copy_devices("/dev".as_ref(), &Root::from(dev.try_clone()?), Path::new(""))?;
-    }
     Ok(openat(dev, "null", HANDLE, Mode::empty())?)
 }
 
 /// Makes a node for each device of the machine. Devices may come and go meanwhile.
-fn copy_devices(from: &Path, dev: &Root, below: &Path) -> Result<()> {
-    for entry in fs::read_dir(from.join(below)).into_iter().flatten().flatten() {
+pub fn copy_devices(dev: &Root, below: &Path) -> Result<()> {
+    for entry in fs::read_dir(Path::new("/dev").join(below)).into_iter().flatten().flatten() {
         let (name, Ok(found)) = (entry.file_name(), entry.metadata()) else { continue };
         let kind = found.file_type();
         if ["pts", "shm", "mqueue", "console"].iter().any(|own| name == *own) {
             continue;
         } else if kind.is_dir() {
-            copy_devices(from, dev, &below.join(name))?;
+            copy_devices(dev, &below.join(name))?;
         } else if kind.is_char_device() || kind.is_block_device() {
             let dir = dev.ensure(below, FileType::Directory)?;
             let (uid, gid) = (Some(Uid::from_raw(found.uid())), Some(Gid::from_raw(found.gid())));
@@ -103,27 +101,41 @@ fn copy_devices(from: &Path, dev: &Root, below: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Shows the container its own cgroup where programs look for their limits. As under containerd, a privileged one
-/// may write there, and on v2 sees the whole tree.
-pub fn mount_cgroups(root: &Root, cgroups: &Cgroups, name: &str, privileged: bool) -> Result<()> {
-    let bind = |source: &Path, target: &Path| -> Result<()> {
-        let tree = mount::clone_tree(Root::open(source)?.as_fd())?;
+/// The container's own cgroup in each tree, with where that tree is mounted. As under containerd, a privileged
+/// container sees the whole tree on v2.
+pub fn pack_cgroups<'a>(
+    cgroups: &'a Cgroups,
+    name: &str,
+    privileged: bool,
+    luggage: &mut Luggage,
+) -> Result<Vec<(&'a Path, Tree)>> {
+    let pack = |(mount, own): (&'a Path, PathBuf)| {
+        let source = Root::open(if privileged && mount == MOUNT { mount } else { &own })?;
+        Ok((mount, luggage.add(mount::clone_tree(source.as_fd())?)))
+    };
+    cgroups.places(name).into_iter().map(pack).collect()
+}
+
+/// Shows the container its cgroups where programs look for their limits. A privileged one may write there.
+pub fn mount_cgroups(root: &Root, trees: &[(&Path, Tree)], privileged: bool) -> Result<()> {
+    let bind = |source: &Tree, target: &Path| -> Result<()> {
+        let tree = mount::clone_tree(source.as_fd())?;
         mount::attach(tree.as_fd(), root.ensure(target, FileType::Directory)?.as_fd())?;
         if !privileged {
             mount::make_read_only(tree.as_fd())?;
         }
         Ok(())
     };
-    let (top, places) = (Path::new(MOUNT), cgroups.places(name));
-    if let [(mount, own)] = places.as_slice()
+    let top = Path::new(MOUNT);
+    if let [(mount, only)] = trees
         && *mount == top
     {
-        return bind(if privileged { top } else { own }, top);
+        return bind(only, top);
     }
     mount::new("tmpfs", &fd_path(&root.open_path(top, OFlags::PATH)?), INERT, "mode=755")?;
     let dir = root.open_path(top, OFlags::PATH)?;
-    for (mount, own) in places {
-        bind(&own, mount)?;
+    for (mount, own) in trees {
+        bind(own, mount)?;
         let joint = mount.file_name().unwrap_or_default().to_string_lossy();
         for controller in joint.split(',').filter(|controller| *controller != joint) {
             symlinkat(&*joint, &dir, controller)?;
@@ -135,8 +147,17 @@ pub fn mount_cgroups(root: &Root, cgroups: &Cgroups, name: &str, privileged: boo
     Ok(())
 }
 
+/// The folders that the kubelet also masks, where the machine has them.
+pub fn throttle_counters() -> Result<Vec<PathBuf>> {
+    let cpus = Path::new("/sys/devices/system/cpu");
+    if !cpus.join("cpu0/thermal_throttle").exists() {
+        return Ok(Vec::new());
+    }
+    Ok(files::list(cpus)?.iter().map(|cpu| cpus.join(cpu).join("thermal_throttle")).collect())
+}
+
 /// Hides or protects the parts of `/proc` and `/sys` that tell of the machine or act on it.
-pub fn restrict(root: &Root, null: &OwnedFd) -> Result<()> {
+pub fn restrict(root: &Root, null: &OwnedFd, throttle_counters: &[PathBuf]) -> Result<()> {
     for path in READ_ONLY.split(' ') {
         cover(root, path.as_ref(), &|target| {
             let copy = mount::clone_tree(target.as_fd())?;
@@ -151,13 +172,7 @@ pub fn restrict(root: &Root, null: &OwnedFd) -> Result<()> {
         mount::attach(mount::clone_tree(null.as_fd())?.as_fd(), target.as_fd())
     };
     MASKED.split(' ').try_for_each(|path| cover(root, path.as_ref(), &mask))?;
-    let cpus = Path::new("/sys/devices/system/cpu");
-    if cpus.join("cpu0/thermal_throttle").exists() {
-        for cpu in files::list(cpus)? {
-            cover(root, &cpus.join(cpu).join("thermal_throttle"), &mask)?;
-        }
-    }
-    Ok(())
+    throttle_counters.iter().try_for_each(|path| cover(root, path, &mask))
 }
 
 fn cover(root: &Root, path: &Path, with: &dyn Fn(&OwnedFd) -> rustix::io::Result<()>) -> Result<()> {

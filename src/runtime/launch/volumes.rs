@@ -11,6 +11,7 @@ use rustix::io::Errno;
 use rustix::mount::{MountPropagationFlags, mount_change};
 
 use super::plan::Bind;
+use super::site::{Luggage, Tree};
 use crate::runtime::Propagation;
 use crate::sys::root::{Root, fd_path};
 use crate::sys::{Context, Error, Result, mount};
@@ -70,11 +71,28 @@ pub fn check_propagation(source: &OwnedFd, bind: &Bind) -> Result<()> {
     }
 }
 
-/// Mounts a copy of the source.
-pub fn place(root: &Root, bind: &Bind, tree: &OwnedFd) -> Result<()> {
-    let is_dir = FileType::from_raw_mode(fstat(tree)?.st_mode).is_dir();
+/// A copy that is taken among the machine's mounts is a peer of the original, and can pass mounts back to it however
+/// private the rest of the container is.
+pub fn pack(source: &OwnedFd, bind: &Bind, luggage: &mut Luggage) -> Result<Tree> {
+    // To find what is below a source, the kernel goes through all that is mounted on its file system.
+    let copy = if is_directory(source)? { mount::clone_tree } else { mount::clone_one }(source.as_fd())?;
+    Ok(if bind.propagation == Propagation::Bidirectional { luggage.add_peer(copy) } else { luggage.add(copy) })
+}
+
+fn is_directory(file: &OwnedFd) -> Result<bool> {
+    Ok(FileType::from_raw_mode(fstat(file)?.st_mode).is_dir())
+}
+
+/// Mounts what `pack` gave.
+pub fn place(root: &Root, bind: &Bind, packed: &Tree) -> Result<()> {
+    // A new copy follows the root in the container's mount table, where programs take the last match for a path.
+    let tree = &mount::clone_tree(packed.as_fd())?;
+    if bind.propagation == Propagation::Bidirectional {
+        mount_change(fd_path(packed), MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    }
+    let is_dir = is_directory(tree)?;
     let target = root.ensure(bind.target.as_ref(), if is_dir { FileType::Directory } else { FileType::RegularFile })?;
-    if FileType::from_raw_mode(fstat(&target)?.st_mode).is_dir() != is_dir {
+    if is_directory(&target)? != is_dir {
         let (source, target) = if is_dir { ("directory", "file") } else { ("file", "directory") };
         return Err(Error::new(format!("the source is a {source}, and the container has a {target} there")));
     }
