@@ -139,6 +139,7 @@ fn a_pod_keeps_ipv6_and_asks_its_neighbours_nothing_about_it() {
     for name in ["eth0/disable_ipv6", "eth0/accept_dad", "eth0/router_solicitations"] {
         assert_eq!(setting(name), want("0"), "{name}");
     }
+    assert_eq!(setting("eth0/mldv2_unsolicited_report_interval"), want("3600000"));
     assert_eq!(setting("default/accept_dad"), want("1"), "the pod's own links are its own affair");
 }
 
