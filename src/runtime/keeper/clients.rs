@@ -44,8 +44,19 @@ pub enum Awaits {
 }
 
 fn find<'a>(containers: &'a mut [Container], id: &str) -> Result<&'a mut Container> {
-    let found = containers.iter_mut().find(|container| container.state.id == id);
+    let found = place_of(containers, id).ok().and_then(|place| containers.get_mut(place));
     found.ok_or_else(|| Error::new(format!("the keeper has no container {id:?}")))
+}
+
+/// Where the container is, or else where it belongs.
+fn place_of(containers: &[Container], id: &str) -> std::result::Result<usize, usize> {
+    containers.binary_search_by(|container| container.state.id.as_str().cmp(id))
+}
+
+/// Every event has each waiting client look for its container, so they are kept in the order of their ids.
+pub fn insert(containers: &mut Vec<Container>, container: Container) {
+    let (Ok(place) | Err(place)) = place_of(containers, &container.state.id);
+    containers.insert(place, container);
 }
 
 fn with_states(states: Vec<State>) -> Reply {
@@ -149,7 +160,7 @@ impl Client {
                 match namespace
                     .map(|namespace| Container::launch(host, &self.id, start.clone(), namespace, plan.as_fd()))
                 {
-                    Ok(container) => containers.push(container),
+                    Ok(container) => insert(containers, container),
                     Err(error) => return self.answer(Err(error.during("cannot share a pid namespace"))),
                 }
             }

@@ -126,7 +126,7 @@ pub fn take_over(host: &Host, file: RawFd) -> Result<(OwnedFd, OwnedFd, Vec<Cont
     let handover: Handover = protocol::decode_strictly(&files::read_limited(&mut file, 8 * MAX_MESSAGE_BYTES as u64)?)?;
     let mut containers = Vec::new();
     for handed in handover.containers {
-        containers.push(Container::take_over(host, handed)?);
+        super::clients::insert(&mut containers, Container::take_over(host, handed)?);
     }
     Ok((process::inherit(handover.lock)?, process::inherit(handover.listener)?, containers))
 }

@@ -35,6 +35,7 @@ struct Keeper {
     /// Edge-triggered, so that running out of descriptors does not make the keeper spin.
     listener: Watched,
     child_signals: Watched,
+    /// Added through `clients::insert`.
     containers: Vec<Container>,
     clients: Vec<Client>,
     closing: bool,

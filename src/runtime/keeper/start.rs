@@ -12,7 +12,7 @@ use rustix::thread::move_into_link_name_space;
 
 use super::container::Container;
 use super::host::Host;
-use super::{Keeper, handover};
+use super::{Keeper, clients, handover};
 use crate::runtime::Cgroups;
 use crate::runtime::protocol::Home;
 use crate::sys::dirs::Dirs;
@@ -90,7 +90,7 @@ fn adopt_all(host: &Host, home: &Home) -> Result<Vec<Container>> {
     let mut containers = Vec::new();
     for id in files::list(&home.containers())? {
         match Container::adopt(host, &id.to_string_lossy()).context(|| format!("cannot adopt container {id:?}"))? {
-            Some(container) => containers.push(container),
+            Some(container) => clients::insert(&mut containers, container),
             None => mount::remove_tree(&home.containers().join(id))?,
         }
     }
