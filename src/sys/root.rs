@@ -46,7 +46,7 @@ impl Root {
             Err(Errno::NOENT | Errno::NOTDIR) => return Ok(None),
             handle => handle.cannot("open", path)?,
         };
-        if !FileType::from_raw_mode(fstat(&handle).cannot("inspect", path)?.st_mode).is_file() {
+        if !kind_of(&handle).cannot("inspect", path)?.is_file() {
             return Err(Error::new("it is not a regular file")).cannot("read", path);
         }
         let mut file = File::open(fd_path(&handle)).cannot("open", path)?;
@@ -111,6 +111,10 @@ impl AsFd for Root {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.0.as_fd()
     }
+}
+
+pub fn kind_of(file: &dyn AsFd) -> rustix::io::Result<FileType> {
+    Ok(FileType::from_raw_mode(fstat(file.as_fd())?.st_mode))
 }
 
 /// A path that names exactly the file behind a descriptor, for calls that take no descriptor.

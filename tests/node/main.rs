@@ -23,6 +23,7 @@ mod pressure;
 mod runtime;
 mod runtime_cgroups;
 mod runtime_keeper;
+mod runtime_mounts;
 mod seccomp;
 mod sources;
 mod upgrades;

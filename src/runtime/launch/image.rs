@@ -10,7 +10,7 @@ use rustix::io::Errno;
 use rustix::mount::MountFlags;
 use rustix::process::chdir;
 
-use super::plan::Plan;
+use super::plan::{MAX_LAYERS, Plan};
 use super::root;
 use super::site::{Luggage, Tree};
 use crate::sys::root::{Root, fd_path};
@@ -36,14 +36,16 @@ enum HostPath {
 }
 
 impl<'a> Image<'a> {
-    /// Makes the writable layers, and takes all that `mount` needs from the machine.
-    pub fn pack(plan: &'a Plan, luggage: &mut Luggage) -> Result<Self> {
+    /// Makes the writable layers, and takes all that `mount` needs from the machine. `bottom` goes below the image's
+    /// layers, if there is room.
+    pub fn pack(plan: &'a Plan, bottom: Option<PathBuf>, luggage: &mut Luggage) -> Result<Self> {
         let scratch = Path::new(&plan.scratch);
         // A volatile overlay cannot be mounted twice, and one may be left from before a power cut.
         mount::remove_tree(scratch)?;
         files::create_dir(scratch)?;
+        let layers = plan.layers.iter().map(Path::new).chain(bottom.as_deref()).take(MAX_LAYERS);
         let layers = make_writable_layer(scratch, TOP, 0o755)
-            .and_then(|()| plan.layers.iter().map(|layer| pack_one(layer.as_ref(), luggage)).collect());
+            .and_then(|()| layers.map(|layer| pack_one(layer, luggage)).collect());
         let layers = layers.context(|| "cannot mount the image")?;
         let mut host_paths = Vec::new();
         for (number, path) in plan.host_dirs.iter().map(Path::new).enumerate() {

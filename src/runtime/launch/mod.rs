@@ -7,6 +7,7 @@ mod capabilities;
 mod image;
 mod pause;
 mod plan;
+mod points;
 mod program;
 pub mod report;
 mod root;
@@ -161,7 +162,8 @@ fn build_root(launch: &Launch, plan: &Plan, setting: &mut Setting) -> Result<Opt
     let throttle_counters = system::throttle_counters()?;
     let (site, (trees, image, cgroup_trees)) = Site::move_in(launch.blank, &|luggage| {
         let trees = plan.binds.iter().map(|bind| pack_volume(launch, bind, luggage).context(|| mounting(bind)));
-        let (trees, image) = (trees.collect::<Result<Vec<_>>>()?, Image::pack(plan, luggage)?);
+        let trees = trees.collect::<Result<Vec<_>>>()?;
+        let image = Image::pack(plan, points::layer(&launch.dirs.state, &plan.binds, &trees), luggage)?;
         Ok((trees, image, system::pack_cgroups(cgroups, cgroup, plan.privileged, luggage).context(mounting_cgroup)?))
     })?;
     let (root, other_parts) = image.mount(STAGE.as_ref())?;

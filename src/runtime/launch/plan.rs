@@ -10,7 +10,7 @@ use crate::runtime::{ContainerSpec, Device, Mount, Propagation, Resources, Sandb
 use crate::sys::{Error, Result};
 
 /// Overlayfs takes no more.
-const MAX_LAYERS: usize = 500;
+pub const MAX_LAYERS: usize = 500;
 
 #[derive(Default, Serialize, Deserialize)]
 pub struct Plan {

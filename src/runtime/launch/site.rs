@@ -8,14 +8,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::Path;
 use std::rc::Rc;
 
-use rustix::fs::{FileType, fstat};
+use rustix::fs::FileType;
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, MountPropagationFlags, mount_change};
 use rustix::process::{chroot, fchdir};
 use rustix::thread::{UnshareFlags, move_into_link_name_space};
 
 use super::root;
-use crate::sys::root::Root;
+use crate::sys::root::{Root, kind_of};
 use crate::sys::{Context, Result, files, mount, process};
 
 /// Where a container's root is put together.
@@ -82,7 +82,7 @@ impl Luggage {
         let mut attach = |tree: &Tree| -> Result<()> {
             count += 1;
             // Launchers share these mount points, each in a namespace of its own.
-            let (name, kind) = match FileType::from_raw_mode(fstat(tree)?.st_mode) {
+            let (name, kind) = match kind_of(tree)? {
                 FileType::Directory => ("dir", FileType::Directory),
                 _ => ("file", FileType::RegularFile),
             };

@@ -5,16 +5,14 @@ use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::{
-    AtFlags, FileType, Gid, Mode, OFlags, Uid, chownat, fstat, makedev, mkdirat, mknodat, openat, symlinkat,
-};
+use rustix::fs::{AtFlags, FileType, Gid, Mode, OFlags, Uid, chownat, makedev, mkdirat, mknodat, openat, symlinkat};
 use rustix::io::Errno;
 use rustix::mount::{MountFlags, MountPropagationFlags, mount_change};
 
 use super::site::{Luggage, Tree};
 use crate::runtime::Cgroups;
 use crate::runtime::cgroups::{MOUNT, STANDARD_DEVICES};
-use crate::sys::root::{Root, fd_path};
+use crate::sys::root::{Root, fd_path, kind_of};
 use crate::sys::{Context, Error, Result, files, mount};
 
 /// The kubelet's lists.
@@ -166,7 +164,7 @@ pub fn restrict(root: &Root, null: &OwnedFd, throttle_counters: &[PathBuf]) -> R
         })?;
     }
     let mask = |target: &OwnedFd| {
-        if FileType::from_raw_mode(fstat(target)?.st_mode).is_dir() {
+        if kind_of(target)?.is_dir() {
             return mount::new("tmpfs", &fd_path(target), INERT | MountFlags::RDONLY, "");
         }
         mount::attach(mount::clone_tree(null.as_fd())?.as_fd(), target.as_fd())

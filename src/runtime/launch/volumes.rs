@@ -13,7 +13,7 @@ use rustix::mount::{MountPropagationFlags, mount_change};
 use super::plan::Bind;
 use super::site::{Luggage, Tree};
 use crate::runtime::Propagation;
-use crate::sys::root::{Root, fd_path};
+use crate::sys::root::{Root, fd_path, kind_of};
 use crate::sys::{Context, Error, Result, mount};
 
 const HANDLE: OFlags = OFlags::PATH.union(OFlags::CLOEXEC);
@@ -75,12 +75,8 @@ pub fn check_propagation(source: &OwnedFd, bind: &Bind) -> Result<()> {
 /// private the rest of the container is.
 pub fn pack(source: &OwnedFd, bind: &Bind, luggage: &mut Luggage) -> Result<Tree> {
     // To find what is below a source, the kernel goes through all that is mounted on its file system.
-    let copy = if is_directory(source)? { mount::clone_tree } else { mount::clone_one }(source.as_fd())?;
+    let copy = if kind_of(source)?.is_dir() { mount::clone_tree } else { mount::clone_one }(source.as_fd())?;
     Ok(if bind.propagation == Propagation::Bidirectional { luggage.add_peer(copy) } else { luggage.add(copy) })
-}
-
-fn is_directory(file: &OwnedFd) -> Result<bool> {
-    Ok(FileType::from_raw_mode(fstat(file)?.st_mode).is_dir())
 }
 
 /// Mounts what `pack` gave.
@@ -90,9 +86,9 @@ pub fn place(root: &Root, bind: &Bind, packed: &Tree) -> Result<()> {
     if bind.propagation == Propagation::Bidirectional {
         mount_change(fd_path(packed), MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
     }
-    let is_dir = is_directory(tree)?;
+    let is_dir = kind_of(tree)?.is_dir();
     let target = root.ensure(bind.target.as_ref(), if is_dir { FileType::Directory } else { FileType::RegularFile })?;
-    if is_directory(&target)? != is_dir {
+    if kind_of(&target)?.is_dir() != is_dir {
         let (source, target) = if is_dir { ("directory", "file") } else { ("file", "directory") };
         return Err(Error::new(format!("the source is a {source}, and the container has a {target} there")));
     }
