@@ -64,6 +64,29 @@ fn mounts_cross_only_when_asked_and_read_only_keeps_other_flags() {
     node.inside(|| [&shared, &private].map(|dir| unmount(dir, UnmountFlags::DETACH).unwrap()));
 }
 
+#[test]
+fn a_mount_that_one_volume_passes_to_the_machine_does_not_cover_the_next() {
+    let node = TestNode::started();
+    let shared = node.files().join("shared");
+    node.inside(|| {
+        fs::create_dir(&shared).unwrap();
+        mount("tmpfs", &shared, "tmpfs", MountFlags::empty(), None).unwrap();
+        mount_change(&shared, MountPropagationFlags::SHARED).unwrap();
+        fs::create_dir(shared.join("b")).unwrap();
+    });
+    let mounts = json!([
+        {"name": "outer", "mountPath": "/a", "mountPropagation": "Bidirectional"},
+        {"name": "inner", "mountPath": "/a/b"},
+        {"name": "inner", "mountPath": "/c/none", "readOnly": true},
+        {"name": "inner", "mountPath": "/c/in", "readOnly": true, "mountPropagation": "HostToContainer"},
+    ]);
+    let main = json!({"securityContext": {"privileged": true}, "volumeMounts": mounts});
+    let volumes = [host_path("outer", &shared), host_path("inner", &shared.join("b"))];
+    let script = "touch /c/none/x /c/in/x 2>&1 | grep -c Read-only";
+    assert_eq!(observe(&node, "p", json!({"volumes": volumes, "containers": [main]}), script), "2\n");
+    node.inside(|| unmount(&shared, UnmountFlags::DETACH).unwrap());
+}
+
 /// snapd keeps such pins in `/run`, which agents that watch a node mount.
 #[test]
 fn a_volume_may_have_a_mount_namespace_pinned_in_it() {
@@ -204,7 +227,7 @@ fn containers_start_however_the_ready_made_mount_points_are_damaged() {
     let layers = node.state_dir().join("mount-points");
     let proc = fs::read_dir(&layers).unwrap().next().unwrap().unwrap().path().join("proc");
     fs::remove_dir(&proc).unwrap();
-    fs::write(&proc, "").unwrap();
+    std::os::unix::fs::symlink("sys", &proc).unwrap();
     starts("second");
     fs::remove_dir_all(&layers).unwrap();
     fs::write(&layers, "").unwrap();

@@ -312,8 +312,8 @@ fn disable_ipv6(link: &str) {
 }
 
 /// In a pod's namespace. The bridge has no IPv6 router and no two equal addresses, and it would copy each question
-/// about those to every other pod. It does the same with reports of multicast groups, which it neither reads nor
-/// loses, so their repeats are spread over an hour.
+/// about those to every other pod. It copies MLD reports too, but ignores them and drops none, so their repeats can
+/// wait.
 fn hush_ipv6() -> Result<()> {
     let turn_off = |setting| set_sysctl(&format!("ipv6/conf/{POD_LINK}/{setting}"), false);
     turn_off("accept_dad").and_then(|()| turn_off("router_solicitations"))?;

@@ -1,5 +1,6 @@
 //! What all parts of the keeper share, and the one way to fork a launcher.
 
+use std::cell::OnceCell;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::path::PathBuf;
 
@@ -21,7 +22,8 @@ pub struct Host {
     pub boot_id: String,
     thread: SingleThread,
     own_pidfd: OwnedFd,
-    blank: OwnedFd,
+    /// Made for the first launch, so that a keeper that cannot have one still looks after what runs.
+    blank: OnceCell<OwnedFd>,
 }
 
 pub enum PidNamespace<'a> {
@@ -51,12 +53,19 @@ impl Host {
     pub fn new(dirs: Dirs, cgroups: Cgroups, thread: SingleThread) -> Result<Self> {
         let boot_id = clock::boot_id()?;
         let own_pidfd = pidfd_open(getpid(), PidfdFlags::empty()).context(|| "cannot open a pidfd")?;
-        let blank = make_blank(&Home::of(&dirs).stage()).context(|| "cannot prepare containers' mount namespaces")?;
-        Ok(Self { dirs, cgroups, poller: Poller::new()?, boot_id, thread, own_pidfd, blank })
+        Ok(Self { dirs, cgroups, poller: Poller::new()?, boot_id, thread, own_pidfd, blank: OnceCell::new() })
     }
 
     pub fn dir(&self, id: &str) -> PathBuf {
         Home::of(&self.dirs).containers().join(id)
+    }
+
+    fn blank(&self) -> Result<BorrowedFd<'_>> {
+        if let Some(blank) = self.blank.get() {
+            return Ok(blank.as_fd());
+        }
+        let blank = make_blank(&Home::of(&self.dirs).stage()).context(|| "cannot make a blank mount namespace")?;
+        Ok(self.blank.get_or_init(|| blank).as_fd())
     }
 
     pub fn launch(&self, order: &Order) -> Result<Launcher> {
@@ -67,7 +76,7 @@ impl Host {
         let launch = Launch {
             dirs: &self.dirs,
             cgroups: &self.cgroups,
-            blank: self.blank.as_fd(),
+            blank: self.blank()?,
             dir,
             start,
             stdio: order.stdio,

@@ -10,8 +10,8 @@ use rustix::io::Errno;
 use rustix::mount::MountFlags;
 use rustix::process::chdir;
 
+use super::blank;
 use super::plan::{MAX_LAYERS, Plan};
-use super::root;
 use super::site::{Luggage, Tree};
 use crate::sys::root::{Root, fd_path};
 use crate::sys::{Context, Error, Result, files, mount, random_u64};
@@ -118,7 +118,7 @@ fn pack_one(path: &Path, luggage: &mut Luggage) -> Result<Tree> {
 /// Tries, in a folder below `place`, what layers and containers need of a file system. Moves the calling thread into
 /// a new mount namespace, for good.
 pub fn probe_overlay(place: &Path) -> Result<()> {
-    root::leave_the_machines_mounts()?;
+    blank::leave_the_machines_mounts()?;
     let scratch = place.join(format!(".coracle-doctor-{:016x}", random_u64()));
     let (lower, stage) = (scratch.join("lower"), scratch.join("stage"));
     let tried = files::create_dir(&lower).and_then(|()| files::create_dir(&stage)).and_then(|()| {

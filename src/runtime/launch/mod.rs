@@ -3,6 +3,7 @@
 //! It has one thread, and may block. All that it mounts is in its own mount namespace, so when a step fails, exiting
 //! undoes the rest; the keeper removes the cgroup.
 
+mod blank;
 mod capabilities;
 mod image;
 mod pause;
@@ -10,7 +11,6 @@ mod plan;
 mod points;
 mod program;
 pub mod report;
-mod root;
 mod site;
 mod system;
 pub(super) mod users;
@@ -30,14 +30,15 @@ use super::{Cgroups, Stage, devices, logs, seccomp};
 use crate::sys::dirs::Dirs;
 use crate::sys::root::Root;
 use crate::sys::{Context, Error, Result, files, mount, process, tree};
+use blank::STAGE;
+pub use blank::make_blank;
 use image::Image;
 pub use image::probe_overlay;
 pub use pause::run_pause;
 pub use plan::Plan;
 pub use program::Stdio;
 use program::{Setting, Terminal};
-pub use site::make_blank;
-use site::{Luggage, STAGE, Site, Tree};
+use site::{Luggage, Site, Tree};
 
 const MAX_ACCOUNTS_BYTES: u64 = 4 << 20;
 const SETTING: &str = "setting";
@@ -82,7 +83,7 @@ pub fn container(launch: &Launch, plan: BorrowedFd) -> Result<()> {
     if !plan.privileged {
         process::unshare(UnshareFlags::NEWCGROUP).context(|| "cannot create a cgroup namespace")?;
     }
-    root::switch_to(STAGE.as_ref())?;
+    blank::switch_to(STAGE.as_ref())?;
     program::run(&setting, &plan.args, launch.stdio, terminal, launch.report)
 }
 
@@ -181,7 +182,9 @@ fn build_root(launch: &Launch, plan: &Plan, setting: &mut Setting) -> Result<Opt
         files::write_atomic(&launch.dir.join(SETTING), &protocol::encode(setting))
     })?;
     system::mount_cgroups(&root, &cgroup_trees, plan.privileged).context(mounting_cgroup)?;
-    for (bind, tree) in plan.binds.iter().zip(&trees) {
+    // All before the first is mounted, which may pass a mount to the machine and so to another volume's source.
+    let copies = plan.binds.iter().zip(&trees).map(|(bind, tree)| volumes::unpack(tree).context(|| mounting(bind)));
+    for (bind, tree) in plan.binds.iter().zip(&copies.collect::<Result<Vec<_>>>()?) {
         volumes::place(&root, bind, tree).context(|| mounting(bind))?;
     }
     let terminal = launch.start.tty.then(|| Terminal::open(&root)).transpose()?;

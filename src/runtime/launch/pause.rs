@@ -8,7 +8,7 @@ use rustix::mount::MountFlags;
 use rustix::process::{DumpableBehavior, set_dumpable_behavior};
 use rustix::stdio::{dup2_stderr, dup2_stdin, dup2_stdout};
 
-use super::{program, report, root, site};
+use super::{blank, program, report};
 use crate::runtime::Stage;
 use crate::runtime::protocol::Identity;
 use crate::sys::dirs::Dirs;
@@ -44,10 +44,10 @@ fn give_up_everything(socket: BorrowedFd) -> Result<()> {
     // The kernel then reaps children by itself.
     process::ignore_signal(libc::SIGCHLD);
     rustix::process::setsid()?;
-    let stage = Path::new(site::STAGE);
-    site::enter(rustix::stdio::stdout())?;
+    let stage = Path::new(blank::STAGE);
+    blank::enter(rustix::stdio::stdout())?;
     mount::new("tmpfs", stage, MountFlags::RDONLY, "mode=555").cannot("mount a tmpfs on", stage)?;
-    root::switch_to(stage)?;
+    blank::switch_to(stage)?;
     program::leave_keyring()?;
     let identity = Identity { uid: NOBODY, gid: NOBODY, groups: Vec::new() };
     program::become_user(&identity, 0, 0)?;

@@ -4,6 +4,7 @@
 use std::path::{Path, PathBuf};
 
 use rustix::fs::FileType::{self, Directory, RegularFile};
+use rustix::fs::OFlags;
 
 use super::plan::Bind;
 use super::site::Tree;
@@ -30,6 +31,9 @@ pub fn layer(state: &Path, binds: &[Bind], sources: &[Tree]) -> Option<PathBuf> 
     }
     let layer = state.join(format!("mount-points/{bits}"));
     let root = Root::open(&layer).or_else(|_| files::create_dir(&layer).and_then(|()| Root::open(&layer))).ok()?;
-    let has = |(path, kind): (&str, _)| root.ensure(path.as_ref(), kind).is_ok_and(|found| kind_of(&found) == Ok(kind));
+    let has = |(path, kind): (&str, _)| {
+        let found = root.open_path(path.as_ref(), OFlags::PATH | OFlags::NOFOLLOW);
+        found.or_else(|_| root.ensure(path.as_ref(), kind)).is_ok_and(|found| kind_of(&found) == Ok(kind))
+    };
     points.into_iter().all(has).then_some(layer)
 }

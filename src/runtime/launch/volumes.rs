@@ -71,21 +71,32 @@ pub fn check_propagation(source: &OwnedFd, bind: &Bind) -> Result<()> {
     }
 }
 
-/// A copy that is taken among the machine's mounts is a peer of the original, and can pass mounts back to it however
-/// private the rest of the container is.
+/// A copy that is taken among the machine's mounts is a peer of the original. So it can go on passing mounts, if the
+/// volume asks for that, however private the rest of the container is.
 pub fn pack(source: &OwnedFd, bind: &Bind, luggage: &mut Luggage) -> Result<Tree> {
-    // To find what is below a source, the kernel goes through all that is mounted on its file system.
+    // A file has no mounts below it, and the search for them would go through all that are on its file system.
     let copy = if kind_of(source)?.is_dir() { mount::clone_tree } else { mount::clone_one }(source.as_fd())?;
-    Ok(if bind.propagation == Propagation::Bidirectional { luggage.add_peer(copy) } else { luggage.add(copy) })
+    Ok(luggage.add_with(copy, propagation(bind)))
 }
 
-/// Mounts what `pack` gave.
-pub fn place(root: &Root, bind: &Bind, packed: &Tree) -> Result<()> {
-    // A new copy follows the root in the container's mount table, where programs take the last match for a path.
-    let tree = &mount::clone_tree(packed.as_fd())?;
-    if bind.propagation == Propagation::Bidirectional {
-        mount_change(fd_path(packed), MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+fn propagation(bind: &Bind) -> MountPropagationFlags {
+    match bind.propagation {
+        Propagation::None => MountPropagationFlags::PRIVATE,
+        Propagation::HostToContainer => MountPropagationFlags::DOWNSTREAM,
+        Propagation::Bidirectional => MountPropagationFlags::SHARED,
     }
+}
+
+/// A copy to take the place of what `pack` gave. Being newer than the root, it follows it in the container's mount
+/// table, where programs take the last match for a path.
+pub fn unpack(packed: &Tree) -> Result<OwnedFd> {
+    let copy = mount::clone_tree(packed.as_fd())?;
+    mount_change(fd_path(packed), MountPropagationFlags::PRIVATE | MountPropagationFlags::REC)?;
+    Ok(copy)
+}
+
+/// Mounts what `unpack` gave.
+pub fn place(root: &Root, bind: &Bind, tree: &OwnedFd) -> Result<()> {
     let is_dir = kind_of(tree)?.is_dir();
     let target = root.ensure(bind.target.as_ref(), if is_dir { FileType::Directory } else { FileType::RegularFile })?;
     if kind_of(&target)?.is_dir() != is_dir {
@@ -94,12 +105,7 @@ pub fn place(root: &Root, bind: &Bind, packed: &Tree) -> Result<()> {
     }
     check_target(root, bind, &target, tree)?;
     mount::attach(tree.as_fd(), target.as_fd())?;
-    let propagation = match bind.propagation {
-        Propagation::None => MountPropagationFlags::PRIVATE,
-        Propagation::HostToContainer => MountPropagationFlags::DOWNSTREAM,
-        Propagation::Bidirectional => MountPropagationFlags::SHARED,
-    };
-    mount_change(fd_path(tree), propagation | MountPropagationFlags::REC)?;
+    mount_change(fd_path(tree), propagation(bind) | MountPropagationFlags::REC)?;
     if bind.recursive_read_only {
         mount::make_tree_read_only(tree.as_fd())?;
     } else if bind.read_only {
