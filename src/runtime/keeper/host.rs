@@ -22,7 +22,6 @@ pub struct Host {
     pub boot_id: String,
     thread: SingleThread,
     own_pidfd: OwnedFd,
-    /// Made for the first launch, so that a keeper that cannot have one still looks after what runs.
     blank: OnceCell<OwnedFd>,
 }
 
@@ -53,7 +52,10 @@ impl Host {
     pub fn new(dirs: Dirs, cgroups: Cgroups, thread: SingleThread) -> Result<Self> {
         let boot_id = clock::boot_id()?;
         let own_pidfd = pidfd_open(getpid(), PidfdFlags::empty()).context(|| "cannot open a pidfd")?;
-        Ok(Self { dirs, cgroups, poller: Poller::new()?, boot_id, thread, own_pidfd, blank: OnceCell::new() })
+        let host = Self { dirs, cgroups, poller: Poller::new()?, boot_id, thread, own_pidfd, blank: OnceCell::new() };
+        // A keeper that cannot make it still looks after what runs, and each launch tries again.
+        let _ = host.blank();
+        Ok(host)
     }
 
     pub fn dir(&self, id: &str) -> PathBuf {
