@@ -105,6 +105,7 @@ stage_idle() {
 }
 
 stage_budgets() {
+    need_debs e2fsprogs
     need_binaries x86_64
     tests/lab/lab install
     benches/budgets dist/coracle-x86_64

@@ -30,6 +30,11 @@ class Step:
         """Such a step takes long, and does not need the machine to itself."""
         return self.section in TRAFFIC
 
+    @property
+    def needs_own_disk(self) -> bool:
+        """Its bursts follow deletions. An ext4 with no journal, as some VMs have, then searches long for each inode."""
+        return self.section == "growth"
+
     def matches(self, word: str) -> bool:
         return word in (self.subject, self.section, self.name)
 

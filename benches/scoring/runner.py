@@ -20,6 +20,12 @@ class Failure(Exception):
     pass
 
 
+def run_program(*argv: object) -> None:
+    done = subprocess.run([str(word) for word in argv], text=True, capture_output=True, check=False)
+    if done.returncode:
+        raise Failure(f"`{argv[0]}` failed: {done.stderr.strip()}")
+
+
 class Runner:
     def __init__(self, binary: Path, out: Path, measure_flags: list[str], patience: float, tag: str = "") -> None:
         """Runners that work at the same time need different tags."""
@@ -31,6 +37,7 @@ class Runner:
         self.environment = {"LAB": f"budgets-{os.getpid()}"} | dict(os.environ)
         self.environment["LAB"] += tag
         self.home: Path | None = None
+        self.disk: Path | None = None
         self.has_cluster = False
         self.nodes = 0
         self.child: subprocess.Popen[str] | None = None
@@ -64,6 +71,7 @@ class Runner:
     def down(self) -> None:
         self.home = None
         try:
+            self.remove_disk()
             self.call("lab", "down")
         except Failure as failure:
             print(f"cannot remove the lab {self.environment['LAB']}: {failure}")
@@ -76,6 +84,20 @@ class Runner:
             self.home = Path(self.call("lab", "up", *([] if with_cluster else ["--registry-only"])))
             self.has_cluster = with_cluster
         return self.home
+
+    def add_disk(self, point: Path) -> None:
+        """A new ext4 with a journal, as on a card."""
+        image = self.scratch / "disk"
+        point.mkdir(exist_ok=True)
+        run_program("mkfs.ext4", "-qj", "-E", "lazy_itable_init=0,lazy_journal_init=0", image, "2G")
+        run_program("mount", "-o", "loop", image, point)
+        self.disk = point
+        image.unlink()
+
+    def remove_disk(self) -> None:
+        point, self.disk = self.disk, None
+        if point:
+            run_program("umount", "--lazy", point)
 
     def run(self, step: Step) -> Doc:
         """The step's figures, or an `error`."""
@@ -91,6 +113,8 @@ class Runner:
 
     def attempt(self, step: Step) -> Doc:
         home = self.up(step.needs_cluster)
+        if step.needs_own_disk:
+            self.add_disk(home / "nodes")
         # The kernel is still freeing the last node's namespaces and files.
         os.sync()
         time.sleep(1)
@@ -105,6 +129,7 @@ class Runner:
         )
         self.call("lab", "node-stop", name)
         shutil.rmtree(home / "nodes" / name)
+        self.remove_disk()
         if self.has_cluster:
             for path in (f"nodes/{name}", "namespaces/default/pods?gracePeriodSeconds=0"):
                 self.call("lab", "exec", "kubectl", "delete", "--raw", f"/api/v1/{path}")
